@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SDK_PEERS := $(addprefix .peers/mcp-,1.2.1 1.9.4 1.12.2 1.30.0)
+
+.PHONY: demo test interop deployment lint chaos bench
+
+demo: .venv/installed
+	$(BIN)/mcp-bridge demo
+
+test: .venv/dev-installed $(SDK_PEERS)
+	$(BIN)/pytest
+
+interop: .venv/dev-installed $(SDK_PEERS) tests/peers/node/node_modules
+	$(BIN)/pytest -m interop
+
+deployment: .venv/dev-installed
+	$(BIN)/pytest -m deployment
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+chaos: .venv/dev-installed
+	$(BIN)/python -m tests.chaos --calls 100000 --callers 200
+
+bench: .venv/dev-installed .peers/fastmcp benchmarks/peers/node_modules
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Each peer has an environment of its own, which is only kept if it is complete.
+define install_peer
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@/bin/python $(1) || { rm -rf $@; exit 1; }
+endef
+
+# The older releases do not import with pydantic 2.14.
+.peers/mcp-%: | .venv/dev-installed
+	$(call install_peer,'mcp==$*' 'pydantic<2.14' uvicorn)
+
+.peers/fastmcp: | .venv/dev-installed
+	$(call install_peer,'fastmcp>=4' 'fastmcp<5' uvloop httptools)
+
+%/node_modules: %/package-lock.json
+	@node -e 'if (parseInt(process.versions.node) < 22) throw "Node 22 or later is needed"'
+	cd $* && npm ci --silent
+	touch $@

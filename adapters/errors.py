@@ -1,0 +1,67 @@
+"""What can go wrong upstream, sorted by the one thing that matters: may the request have run?
+
+Messages are written by the bridge and safe to log. They never hold a URL's query, a session id
+or text from the server.
+"""
+
+from collections.abc import Sequence
+
+
+class UpstreamError(Exception):
+    """The request may have run, so it must never be sent again."""
+
+    stage = "call"
+    may_have_run = True
+
+
+class UpstreamTimeout(UpstreamError):
+    """No answer came in time."""
+
+
+class MessageTooLarge(UpstreamError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the server sent a message of over {limit} bytes (--max-message-bytes)")
+
+
+class NotRun(UpstreamError):
+    """The request certainly did not run."""
+
+    may_have_run = False
+
+
+class Unreachable(NotRun):
+    """No connection was made."""
+
+    stage = "connect"
+
+
+class HandshakeFailed(NotRun):
+    stage = "handshake"
+
+
+class SessionGone(NotRun):
+    """The session ended before the request ran. A new session may carry it."""
+
+
+class Rejected(NotRun):
+    """The server turned the request away with an HTTP status."""
+
+    def __init__(
+        self, message: str, status: int, body: bytes, headers: Sequence[tuple[str, str]] = ()
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = body
+        self.headers = headers
+
+
+class Denied(Rejected):
+    """A 401, 403 or 429: the client must see its status and headers."""
+
+    stage = "authorization"
+
+
+class UpstreamIsModern(NotRun):
+    """The server speaks 2026-07-28 itself, so there is no session to open."""
+
+    stage = "handshake"

@@ -1,0 +1,84 @@
+"""The 2024-11-05 transport: one event stream for all that the server says, and POSTs to it.
+
+The stream is the session. When it closes, the session is dead.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from adapters.errors import HandshakeFailed, Rejected, UpstreamError
+from adapters.http import Headers, HttpOrigin, read_body, read_chunk
+from adapters.http_transport import HttpTransport
+from adapters.sse import Event, SseDecoder
+from adapters.transport import Exchange
+
+_ENDPOINT_SECONDS = 3  # a Streamable HTTP server may hold a GET open and never name one
+
+
+def message_endpoint(origin: HttpOrigin, stream_url: URL, announced: bytes) -> URL:
+    """Where the `endpoint` event says that messages go."""
+    reference = announced.decode(errors="replace").strip()
+    if path := origin.settings.message_path:
+        reference = path + "".join(reference.partition("?")[1:])
+    endpoint = origin.resolve(stream_url, reference)
+    if endpoint is None:
+        raise HandshakeFailed(
+            "the server's endpoint event names another origin, which gets no credentials; "
+            "set --message-path to use a path on the configured one"
+        )
+    return endpoint
+
+
+class HttpSseTransport(HttpTransport):
+    name = "sse"
+    _endpoint: URL
+    _stream: ClientResponse | None = None
+
+    async def connect(self) -> None:
+        origin = self._origin
+        self._stream = await self._open_stream(origin.url, origin.headers(self._receiver.headers))
+        decoder = SseDecoder(self._limit)
+        events: list[Event] = []
+        try:
+            async with asyncio.timeout(_ENDPOINT_SECONDS):
+                while not events and (chunk := await read_chunk(self._stream)):
+                    events = [event for event in decoder.feed(chunk) if event[0] == b"endpoint"]
+        except TimeoutError:
+            pass
+        if not events:
+            raise Rejected("the server's event stream named no endpoint", 404, b"")
+        self._endpoint = message_endpoint(origin, self._stream.url, bytes(events[0][1]))
+        self._receiver.background.spawn(self._read(self._stream, decoder))
+
+    async def _read(self, stream: ClientResponse, decoder: SseDecoder) -> None:
+        try:
+            while chunk := await read_chunk(stream):
+                self._deliver(decoder.feed(chunk))
+            raise UpstreamError("the server closed the session's event stream")
+        except UpstreamError as error:
+            self._receiver.abort(error)
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        for kind, data in events:
+            if kind == b"message":
+                self._receiver.receive(data)
+
+    async def send(self, body: bytes, headers: Headers, exchange: Exchange | None = None) -> None:
+        try:
+            response = await self._post(self._endpoint, self._origin.headers(headers), body)
+        except Rejected as error:
+            if error.status == 404 and not self._version:
+                raise HandshakeFailed(
+                    "the endpoint that the server announced answered HTTP 404; "
+                    "behind a path prefix, set --message-path"
+                ) from None
+            raise
+        self._endpoint = response.url
+        await read_body(response, self._limit)  # an unread "Accepted" would cost the connection
+
+    async def close(self, *, calls_may_be_running: bool) -> None:
+        if self._stream is not None:
+            self._stream.close()

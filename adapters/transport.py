@@ -1,0 +1,79 @@
+"""The interface between a session and the three ways to move its messages."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from adapters.background import Background
+from adapters.errors import UpstreamError
+from adapters.http import Headers
+from adapters.jsontext import Buffer
+from adapters.messages import Message
+
+
+class Exchange:
+    """One request and its answer. Server messages that arrive on its stream carry `context`."""
+
+    __slots__ = ("context", "headers", "id", "limit", "method", "params", "reply", "sending")
+
+    def __init__(
+        self,
+        method: str,
+        params: Mapping[str, object],
+        headers: Headers | None = None,
+        context: Any = None,
+    ) -> None:
+        self.method = method
+        self.params = params
+        self.headers = headers
+        self.context = context
+        self.id = 0
+        self.sending = False
+        self.limit: asyncio.Timeout | None = None
+        self.reply: asyncio.Future[Message | UpstreamError] = asyncio.Future()
+
+
+class Receiver(Protocol):
+    """The session, as its transport sees it."""
+
+    headers: Headers
+    background: Background
+
+    def receive(self, data: Buffer, carrier: Exchange | None = None) -> None:
+        """Take one message or batch, and the exchange whose own stream carried it."""
+
+    def missed_messages(self) -> None:
+        """The standing stream is back after a gap."""
+
+    def expire(self) -> None:
+        """The server has forgotten the session. Streams that are open may still answer."""
+
+    def abort(self, error: UpstreamError) -> None:
+        """Nothing more can arrive."""
+
+
+class Transport(ABC):
+    name: str
+    #: Whether messages outside a call can arrive.
+    has_standing_stream = True
+    #: Whether the server keeps anything for this session.
+    has_state = True
+    session_id: str | None = None
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
+    async def connect(self) -> None:  # noqa: B027
+        """Do what must precede `initialize`."""
+
+    async def negotiated(self, version: str) -> None:  # noqa: B027
+        """Do what must lie between `initialize` and `initialized`."""
+
+    @abstractmethod
+    async def send(self, body: bytes, headers: Headers, exchange: Exchange | None = None) -> None:
+        """Send one message. If the answer has a stream of its own, read it until it arrives."""
+
+    @abstractmethod
+    async def close(self, *, calls_may_be_running: bool) -> None:
+        """Release the session. Its background tasks have ended."""

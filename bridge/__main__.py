@@ -1,0 +1,3 @@
+from bridge.commands.cli import main
+
+main(prog_name="mcp-bridge")

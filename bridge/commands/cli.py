@@ -1,0 +1,113 @@
+"""The commands. Each imports what it needs when it runs, which keeps a sidecar small."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from adapters.messages import BRIDGE_INFO
+from adapters.settings import ConnectionSettings
+from bridge.commands.options import options_for, parse_headers
+from bridge.settings import ProcessSettings, SettingsError, UpstreamSettings
+from bridge.telemetry.logs import printable
+
+T = TypeVar("T")
+
+_config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="MCP_BRIDGE_CONFIG",
+    help="A TOML or mcpServers JSON file of servers.",
+)
+_target_argument = click.argument("target", nargs=-1, metavar="[URL | -- COMMAND ARG...]")
+
+
+class _BadSettings(click.ClickException):
+    exit_code = 2
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        raise _BadSettings(printable(str(error))) from None
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    new_loop: Callable[[], asyncio.AbstractEventLoop] | None = None
+    if sys.platform != "win32":
+        from uvloop import new_event_loop as new_loop
+    with _reported(), asyncio.Runner(loop_factory=new_loop) as runner:
+        return runner.run(work)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(BRIDGE_INFO["version"])
+def main() -> None:
+    """Serve any legacy MCP server as a stateless 2026-07-28 server."""
+
+
+@main.command()
+@_target_argument
+@_config_option
+@options_for(ProcessSettings, UpstreamSettings)
+def serve(target: tuple[str, ...], config: Path | None, **options: Any) -> None:
+    """Serve a server at /mcp, or each server of a file at /NAME/mcp.
+
+    Every option is also a variable: --max-calls is MCP_BRIDGE_MAX_CALLS, and the URL is
+    MCP_BRIDGE_URL.
+    """
+    from bridge.commands.serve import serve
+    from bridge.commands.sources import Sources
+
+    _run(serve(Sources(target, config, options)))
+
+
+@main.command()
+@_target_argument
+@_config_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@options_for(ConnectionSettings)
+def check(target: tuple[str, ...], config: Path | None, as_json: bool, **options: Any) -> None:
+    """Report what the bridge would do for each server. No tool is called.
+
+    Exits with 0 if every server can be served, 1 if one cannot be, and 2 on bad settings.
+    """
+    from bridge.commands.check import check
+    from bridge.commands.sources import Sources
+
+    sys.exit(_run(check(Sources(target, config, options), as_json=as_json)))
+
+
+@main.command()
+@click.argument("url")
+@click.argument("tool")
+@click.argument("arguments", default="{}", metavar="[JSON]")
+@click.option("--header", "-H", multiple=True, help="As 'Name: value', or @FILE.")
+@click.option("--token", envvar="MCP_BRIDGE_TOKEN", help="The bridge's token.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result as JSON.")
+def call(
+    url: str, tool: str, arguments: str, header: tuple[str, ...], token: str | None, as_json: bool
+) -> None:
+    """Call a tool of a 2026-07-28 server, with progress and prompts. JSON may be - for stdin."""
+    from bridge.commands.call import call_tool
+
+    with _reported():
+        headers = parse_headers(header) | ({"Mcp-Bridge-Token": token} if token else {})
+    text = sys.stdin.read() if arguments == "-" else arguments
+    sys.exit(call_tool(url, tool, text, headers, as_json=as_json))
+
+
+@main.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="[default: any free one]")
+@click.option("--once", is_flag=True, help="Exit after the round trip.")
+def demo(port: int, once: bool) -> None:
+    """Run a small legacy server behind the bridge, and call it."""
+    from bridge.commands.demo import demo
+
+    _run(demo(port, once=once))

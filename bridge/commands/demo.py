@@ -1,0 +1,61 @@
+"""`mcp-bridge demo`: a 2024-11-05 server, the bridge, and a call that is asked a question."""
+
+import asyncio
+import json
+import shlex
+from contextlib import closing
+from typing import Any
+
+import click
+
+from adapters.dialer import modern_headers
+from adapters.jsontext import raw
+from adapters.messages import CLIENT_CAPABILITIES, MODERN_VERSION, PROTOCOL_VERSION
+from bridge.commands.call import show_notification, text_of
+from bridge.commands.client import Client
+from bridge.commands.demo_server import demo_server
+from bridge.commands.serve import stop_signal
+from bridge.frontend.server import SOLE_UPSTREAM, Bridge
+from bridge.settings import ProcessSettings, UpstreamSettings
+from bridge.telemetry import logs
+
+
+async def demo(port: int, *, once: bool) -> None:
+    logs.configure("warning", "console")
+    async with demo_server() as legacy_url:
+        bridge = Bridge(ProcessSettings(port=port, metrics=False, drain_timeout=0))
+        try:
+            bridge.configure({SOLE_UPSTREAM: UpstreamSettings(url=legacy_url)})
+            await bridge.start()
+            url = f"{bridge.url}/mcp"
+            click.echo(
+                f"Legacy server (HTTP+SSE):  {legacy_url}\nBridge (2026-07-28):       {url}\n"
+            )
+            await asyncio.to_thread(_round_trip, url)
+            click.echo(f"\nTry it from another terminal:\n\n{_curl_line(url)}\n")
+            click.echo(f"Or answer the question yourself:\n\nmcp-bridge call {url} greet\n")
+            if not once:
+                click.echo("Press Ctrl-C to stop.")
+                await stop_signal().wait()
+        finally:
+            await bridge.close()
+
+
+def _round_trip(url: str) -> None:
+    def answer(params: dict[str, Any]) -> dict[str, Any]:
+        click.echo(f"<- input_required  {params['message']}")
+        click.echo('-> tools/call      greet again, with requestState and {"name": "Ada"}')
+        return {"action": "accept", "content": {"name": "Ada"}}
+
+    click.echo("-> tools/call      greet")
+    with closing(Client(url, {}, answer, show_notification)) as client:
+        click.echo(f"<- complete        {text_of(client.call_tool('greet', raw({})))}")
+
+
+def _curl_line(url: str) -> str:
+    meta = {PROTOCOL_VERSION: MODERN_VERSION, CLIENT_CAPABILITIES: {"elicitation": {}}}
+    params = {"name": "greet", "_meta": meta}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+    headers = {**modern_headers("tools/call"), "Mcp-Name": "greet"}
+    flags = [word for name, value in headers.items() for word in ("-H", f"{name}: {value}")]
+    return shlex.join(["curl", url, *flags, "-d", body])

@@ -1,0 +1,106 @@
+"""Options and MCP_BRIDGE_* variables, derived from the settings."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import msgspec
+from msgspec import inspect
+
+from bridge.settings import SettingsError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_METAVARS = {inspect.IntType: "N", inspect.FloatType: "NUMBER"}
+
+
+def described_fields(kind: type[msgspec.Struct]) -> Iterator[tuple[inspect.Field, str]]:
+    """The settings that have an option, with its help."""
+    info = inspect.type_info(kind)
+    assert isinstance(info, inspect.StructType)
+    for field in info.fields:
+        if isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema:
+            yield field, field.type.extra_json_schema["description"]
+
+
+class _Separated(click.types.StringParamType):
+    """Several values in one variable: by commas, or one a line if they may hold commas."""
+
+    def __init__(self, separators: str) -> None:
+        self._separators = separators
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [part.strip() for part in re.split(self._separators, rv) if part.strip()]
+
+
+def options_for(*kinds: type[msgspec.Struct]) -> Callable[[F], F]:
+    """An option that is not given stays None or empty, so that a config file can fill it."""
+
+    def decorate(command: F) -> F:
+        fields = [pair for kind in kinds for pair in described_fields(kind)]
+        for field, description in reversed(fields):
+            command = _option(field, description)(command)
+        return command
+
+    return decorate
+
+
+def _option(field: inspect.Field, description: str) -> Callable[[F], F]:
+    assert isinstance(field.type, inspect.Metadata)
+    kind, flag = field.type.type, "--" + field.name.replace("_", "-")
+    extra: dict[str, Any] = {"default": None}
+    if isinstance(kind, inspect.BoolType):
+        flag = f"{flag}/--no-{flag[2:]}"
+    elif isinstance(kind, inspect.LiteralType):
+        extra["type"] = click.Choice(kind.values)
+    elif isinstance(kind, inspect.VarTupleType | inspect.DictType):
+        extra = {"multiple": True, "type": _Separated("\n" if field.name == "header" else "[,\n]")}
+    else:
+        extra["metavar"] = _METAVARS.get(type(kind), "TEXT")
+    if field.default and field.default is not msgspec.NODEFAULT:
+        description += f" [default: {field.default}]"
+    return click.option(flag, envvar=f"MCP_BRIDGE_{field.name.upper()}", help=description, **extra)
+
+
+def given(options: Mapping[str, Any], kind: type[msgspec.Struct]) -> dict[str, Any]:
+    values = {
+        name: value
+        for name, value in options.items()
+        if name in kind.__struct_fields__ and value not in (None, ())
+    }
+    if "header" in values:
+        values["header"] = parse_headers(values["header"])
+    if "header_param" in values:
+        values["header_param"] = _parse_header_params(values["header_param"])
+    return values
+
+
+def parse_headers(texts: Iterable[str]) -> dict[str, str]:
+    headers = {}
+    for text in texts:
+        for line in _lines_of(Path(text[1:])) if text.startswith("@") else [text]:
+            name, colon, value = line.partition(":")
+            if not colon:
+                raise SettingsError("header: write each as 'Name: value'")
+            headers[name.strip()] = value.strip()
+    return headers
+
+
+def _lines_of(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError):
+        raise SettingsError(f"header: {str(path)!r} is no readable UTF-8 file") from None
+    return [line for line in lines if line.strip() and not line.lstrip().startswith("#")]
+
+
+def _parse_header_params(texts: Iterable[str]) -> dict[str, dict[str, str]]:
+    parsed: dict[str, dict[str, str]] = {}
+    for text in texts:
+        found = re.fullmatch(r"(.+):(.+)=(.*)", text)
+        if found is None:
+            raise SettingsError(f"header_param: write {text!r} as TOOL:PARAMETER=Name")
+        parsed.setdefault(found[1], {})[found[2]] = found[3]
+    return parsed

@@ -1,0 +1,98 @@
+"""`mcp-bridge serve`: start, reload on SIGHUP, drain on SIGTERM."""
+
+import asyncio
+import gc
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+
+import structlog
+from yarl import URL
+
+from adapters.http import is_loopback
+from bridge.commands.sources import Sources
+from bridge.config.checks import check_exposure
+from bridge.frontend.server import Bridge
+from bridge.settings import SettingsError, UpstreamSettings
+from bridge.telemetry import logs
+
+log = structlog.get_logger()
+
+
+async def serve(sources: Sources) -> None:
+    process, upstreams = sources.read()
+    _check(upstreams, process.host, sources)
+    logs.configure(process.log_level, process.log_format)
+    _prepare_process()
+    bridge = Bridge(process, is_fleet=sources.config is not None)
+    stopping = stop_signal()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, bridge, sources, stopping)
+    try:
+        bridge.configure(upstreams)
+        await bridge.start()
+        _announce(bridge, upstreams)
+        await stopping.wait()
+        log.info("draining", seconds=process.drain_timeout)
+    finally:
+        await bridge.close()
+    log.info("stopped")
+
+
+def stop_signal() -> asyncio.Event:
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    return stopping
+
+
+def _check(upstreams: Mapping[str, UpstreamSettings], host: str, sources: Sources) -> None:
+    for name, settings in upstreams.items():
+        try:
+            check_exposure(settings, host)
+        except SettingsError as error:
+            place = f"{sources.config}: {name}: " if sources.config else ""
+            raise SettingsError(f"{place}{error}") from None
+
+
+def _prepare_process() -> None:
+    import resource
+
+    # Each session, call and listener holds a socket, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # Calls in flight look like survivors, so the default thresholds collect far too often.
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
+
+
+def _announce(bridge: Bridge, upstreams: Mapping[str, UpstreamSettings]) -> None:
+    for name, settings in upstreams.items():
+        target = str(URL(settings.url).with_query(None)) if settings.url else settings.command[0]
+        url = str(URL(bridge.url).with_path(bridge.path_of(name)))
+        log.info("listening", url=url, upstream=name, target=target)
+        if settings.sessions == "auto" and not is_loopback(bridge.settings.host):
+            log.info(
+                "a request without Authorization or a --caller-header gets a fresh session and "
+                "shares no state; for a single user, set --sessions home",
+                upstream=name,
+            )
+    if bridge.metrics_url is not None:
+        log.info("serving metrics", url=f"{bridge.metrics_url}/metrics")
+
+
+def _reload(bridge: Bridge, sources: Sources, stopping: asyncio.Event) -> None:
+    if stopping.is_set():
+        return
+    try:
+        process, upstreams = sources.read()
+        _check(upstreams, bridge.settings.host, sources)
+    except SettingsError as error:
+        log.error("reload failed; the running configuration stays", reason=str(error))
+        return
+    if process != bridge.settings:
+        log.warning("settings of the whole process, such as the port, change only on a restart")
+    running = {name: each.upstream.settings for name, each in bridge.endpoints.items()}
+    changed = {name: each for name, each in upstreams.items() if running.get(name) != each}
+    bridge.configure(upstreams)
+    log.info("reloaded", changed=list(changed), removed=sorted(running.keys() - upstreams.keys()))

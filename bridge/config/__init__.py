@@ -1,0 +1,1 @@
+"""From options, variables and files to checked settings."""

@@ -1,0 +1,1 @@
+"""What outlives an HTTP request: sessions, calls, listeners and tasks."""

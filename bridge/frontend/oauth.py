@@ -1,0 +1,108 @@
+"""OAuth discovery through the bridge: the upstream's metadata, under the bridge's address."""
+
+import asyncio
+import re
+from collections.abc import Iterable
+from urllib.parse import quote
+
+from aiohttp import web
+from yarl import URL
+
+from adapters.errors import Unreachable
+from adapters.http import HttpOrigin, read_body
+from adapters.jsontext import MEMBERS, peek
+from bridge.protocol.errors import BadRequest
+from bridge.settings import UpstreamSettings
+
+RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+#: Where clients look for a server that is its own authorization server.
+AUTHORIZATION_SERVER_PATHS = (
+    "/.well-known/oauth-authorization-server",
+    "/.well-known/openid-configuration",
+    "/authorize",
+    "/token",
+    "/register",
+    "/revoke",
+)
+
+_METADATA_PARAMETER = re.compile(r'resource_metadata\s*=\s*(?:"([^"]*)"|([^\s,]*))', re.IGNORECASE)
+_MAX_METADATA_BYTES = 1 << 20
+
+
+def public_endpoint(public_url: str | None, path: str) -> URL | None:
+    """--public-url is the endpoint itself, or else what precedes the endpoint's path."""
+    if public_url is None:
+        return None
+    url = URL(public_url.rstrip("/"))
+    return url if url.name in ("mcp", "sse") else url.with_path(url.path.rstrip("/") + path)
+
+
+class Discovery:
+    def __init__(self, settings: UpstreamSettings, origin: HttpOrigin | None) -> None:
+        self._settings = settings
+        self._origin = origin
+        self._announced: URL | None = None
+
+    def resource(self, http: web.BaseRequest, path: str) -> URL:
+        if public := public_endpoint(self._settings.public_url, path):
+            return public
+        try:
+            return URL(f"{http.scheme}://{http.host}").origin().with_path(path)
+        except ValueError:
+            raise BadRequest("The Host header is invalid") from None
+
+    def challenges(
+        self, http: web.BaseRequest, headers: Iterable[tuple[str, str]]
+    ) -> list[tuple[str, str]]:
+        """Point each challenge at the bridge's metadata, and leave other headers alone."""
+        return [
+            (name, self._challenge(http, value) if name.lower() == "www-authenticate" else value)
+            for name, value in headers
+        ]
+
+    def _challenge(self, http: web.BaseRequest, challenge: str) -> str:
+        try:
+            resource = self.resource(http, http.path)
+        except BadRequest:
+            return challenge
+        own = f'resource_metadata="{resource.origin()}{RESOURCE_METADATA}{quote(resource.path)}"'
+        found = _METADATA_PARAMETER.search(challenge)
+        if found is None:
+            if self._settings.jwt_issuer and challenge.startswith("Bearer"):
+                return f"{challenge}{',' if '=' in challenge else ''} {own}"
+            return challenge
+        if self._origin is None:
+            return challenge
+        # A server names itself by its public address, which need not be the one that we use.
+        named = found[1] or found[2] or ""
+        path = named[named.find(RESOURCE_METADATA) :] if RESOURCE_METADATA in named else named
+        announced = self._origin.resolve(self._origin.url, path)
+        if announced is None:
+            return challenge
+        self._announced = announced
+        return challenge[: found.start()] + own + challenge[found.end() :]
+
+    async def metadata(self, http: web.BaseRequest, path: str) -> dict[str, object]:
+        resource = self.resource(http, path)
+        issuer = self._settings.jwt_issuer
+        try:
+            async with asyncio.timeout(self._settings.handshake_timeout):
+                document = await self._upstream_metadata(resource)
+        except TimeoutError:
+            raise Unreachable("the server did not send its OAuth metadata in time") from None
+        if document is None and issuer is None:
+            raise BadRequest("The server publishes no OAuth metadata", status=404)
+        return {**(document or {"authorization_servers": [issuer]}), "resource": str(resource)}
+
+    async def _upstream_metadata(self, resource: URL) -> dict[str, object] | None:
+        origin = self._origin
+        if origin is None:
+            return None
+        paths = (origin.url.path.rstrip("/"), resource.path, "")
+        places = [self._announced, *(origin.url.with_path(RESOURCE_METADATA + p) for p in paths)]
+        for url in filter(None, dict.fromkeys(places)):
+            response = await origin.request("GET", url, origin.headers((), lend=False))
+            document = peek(await read_body(response, _MAX_METADATA_BYTES), MEMBERS)
+            if response.status == 200 and document and "resource" in document:
+                return dict(document)
+        return None

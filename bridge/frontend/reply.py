@@ -1,0 +1,129 @@
+"""One HTTP exchange with a client: its body, and a reply that is JSON until it must be a stream."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+
+from aiohttp import web
+from msgspec import Raw
+from multidict import CIMultiDict
+
+from adapters.jsontext import ABSENT, one_line
+from adapters.messages import encode_error, encode_result
+from bridge.protocol.errors import BadRequest, Fault, OverLimit
+from bridge.settings import UpstreamSettings
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache, no-transform",
+    "X-Accel-Buffering": "no",
+}
+_FITS_SOCKET_BUFFER = 64 << 10
+
+
+class ClientGone(Exception):
+    """The client disconnected, or stopped reading for --client-timeout."""
+
+
+class Reply:
+    __slots__ = ("_settings", "_stream", "headers", "http", "id")
+
+    def __init__(self, http: web.BaseRequest, settings: UpstreamSettings) -> None:
+        self.http = http
+        self.id: Raw = ABSENT
+        self.headers: CIMultiDict[str] = CIMultiDict()
+        self._settings = settings
+        self._stream: web.StreamResponse | None = None
+
+    async def read_body(self) -> bytes:
+        http, limit = self.http, self._settings.max_message_bytes
+        try:
+            if http.content.is_eof():
+                body = http.content.read_nowait()
+            else:
+                body = await self._read_rest(limit)
+        except TimeoutError:
+            message = "The body did not arrive within --client-timeout"
+            raise BadRequest(message, status=408) from None
+        except web.RequestPayloadError:
+            raise BadRequest("The body's transfer or content encoding is invalid") from None
+        except ConnectionError:
+            raise ClientGone from None
+        self._check_size(len(body), limit)
+        return body
+
+    async def _read_rest(self, limit: int) -> bytes:
+        http = self.http
+        self._check_size(http.content_length or 0, limit)
+        if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        parts, size = [], 0
+        async with asyncio.timeout(self._settings.client_timeout):
+            while chunk := await http.content.readany():
+                parts.append(chunk)
+                size += len(chunk)
+                self._check_size(size, limit)
+        return b"".join(parts)
+
+    @staticmethod
+    def _check_size(size: int, limit: int) -> None:
+        if size > limit:
+            raise OverLimit("bytes in the message", "--max-message-bytes", limit, status=413)
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._stream is not None
+
+    async def open_stream(self, status: int = 200, *, events: bool = True) -> web.StreamResponse:
+        if self._stream is None:
+            if events:
+                self.headers.update(_STREAM_HEADERS)
+            self._stream = web.StreamResponse(status=status, headers=self.headers)
+            await self._in_time(self._stream.prepare(self.http))
+        return self._stream
+
+    async def write(self, data: bytes) -> None:
+        stream = self._stream if self._stream is not None else await self.open_stream()
+        await self._in_time(stream.write(data))
+
+    async def send(self, messages: Iterable[bytes]) -> None:
+        await self.write(b"".join(part for message in messages for part in _event(message)))
+
+    async def keep_alive(self) -> None:
+        await self.write(b": keep-alive\n\n")
+
+    async def _in_time(self, writing: Awaitable[object]) -> None:
+        try:
+            async with asyncio.timeout(self._settings.client_timeout):
+                await writing
+        except (TimeoutError, ConnectionError):
+            self.abort()
+            raise ClientGone from None
+
+    def abort(self) -> None:
+        if self.http.transport is not None:
+            self.http.transport.abort()
+
+    async def finish(self, body: bytes, status: int = 200) -> web.StreamResponse:
+        if self._stream is not None:
+            await self.send([body])
+            return self._stream
+        self.headers.setdefault("Content-Type", "application/json")
+        response = web.Response(body=body, status=status, headers=self.headers)
+        if len(body) > _FITS_SOCKET_BUFFER:  # aiohttp would wait for a slow reader for ever
+            await self._in_time(response.prepare(self.http))
+            await self._in_time(response.write_eof())
+        return response
+
+    def empty(self, status: int) -> web.Response:
+        return web.Response(status=status, headers=self.headers)
+
+    async def result(self, result: object) -> web.StreamResponse:
+        return await self.finish(encode_result(self.id, result))
+
+    async def fault(self, fault: Fault) -> web.StreamResponse:
+        self.headers.popall("Content-Type", None)
+        return await self.finish(encode_error(self.id, fault.to_json()), fault.status)
+
+
+def _event(message: bytes) -> tuple[bytes, bytes, bytes]:
+    return b"event: message\ndata: ", one_line(message), b"\n\n"

@@ -1,0 +1,167 @@
+"""The running bridge: its sockets and routes, and how upstreams join, drain and leave."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from time import monotonic
+
+import structlog
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from yarl import URL
+
+from adapters.background import Background
+from bridge.core.upstream import Upstream
+from bridge.frontend.endpoint import Endpoint
+from bridge.frontend.oauth import AUTHORIZATION_SERVER_PATHS, RESOURCE_METADATA, public_endpoint
+from bridge.frontend.replicas import Replicas
+from bridge.protocol.handles import Sealer
+from bridge.settings import DEFAULT_METRICS_PORT, ProcessSettings, SettingsError, UpstreamSettings
+from bridge.telemetry import metrics
+from bridge.telemetry.tracing import Spans
+
+log = structlog.get_logger()
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+#: The name of the only upstream when there is no config file. It is served at /mcp.
+SOLE_UPSTREAM = "default"
+_BACKLOG = 4096
+_DRAIN_POLL_SECONDS = 0.05
+_LAST_WRITES_SECONDS = 0.2
+
+
+class Bridge:
+    def __init__(self, settings: ProcessSettings, *, is_fleet: bool = False) -> None:
+        self.settings = settings
+        self.endpoints: dict[str, Endpoint] = {}
+        self.url = ""
+        self.metrics_url: str | None = None
+        self._is_fleet = is_fleet
+        self._sealer = Sealer(settings.secret, settings.advertise_url)
+        self._spans = Spans() if settings.otel else None
+        self._replicas = Replicas(settings.advertise_url)
+        self._owners: dict[str, Upstream] = {}
+        self._routes: dict[str, Handler] = {}
+        self._runners: list[web.BaseRunner] = []
+        self._retiring = Background()
+        self._is_draining = False
+
+    def path_of(self, name: str) -> str:
+        return f"/{name}/mcp" if self._is_fleet else "/mcp"
+
+    # Upstreams
+
+    def configure(self, upstreams: Mapping[str, UpstreamSettings]) -> None:
+        """Serve exactly these. One whose settings are unchanged is not disturbed."""
+        previous, self.endpoints = self.endpoints, {}
+        for name, settings in upstreams.items():
+            if name in previous and previous[name].upstream.settings == settings:
+                self.endpoints[name] = previous.pop(name)
+            else:
+                upstream = Upstream(name, settings, self._sealer)
+                self._owners[upstream.issuer.owner] = upstream
+                self.endpoints[name] = Endpoint(
+                    upstream, self.settings.host, self._replicas, self._owners, self._spans
+                )
+        for endpoint in previous.values():
+            self._retiring.spawn(self._retire(endpoint))
+        self._routes = {}
+        for name, endpoint in self.endpoints.items():
+            self._add_routes(name, endpoint)
+        self._routes |= {"/healthz": self._health, "/readyz": self._readiness}
+
+    def _add_routes(self, name: str, endpoint: Endpoint) -> None:
+        settings, path = endpoint.upstream.settings, self.path_of(name)
+        paths = {path}
+        if settings.legacy_clients and settings.url:
+            paths.add(path.removesuffix("mcp") + "sse")
+            if not self._is_fleet:  # the address that its clients already have
+                paths.add(URL(settings.url).path.rstrip("/"))
+        metadata = {RESOURCE_METADATA + each: each for each in paths}
+        if public := public_endpoint(settings.public_url, path):
+            metadata[RESOURCE_METADATA + public.path] = path
+        if not self._is_fleet:
+            metadata.setdefault(RESOURCE_METADATA, path)
+            if settings.url and settings.token is None:
+                for each in AUTHORIZATION_SERVER_PATHS:
+                    self._routes[each] = partial(endpoint.serve, endpoint.authorization_server)
+        for each, resource in metadata.items():
+            respond = partial(endpoint.resource_metadata, resource)
+            self._routes[each] = partial(endpoint.serve, respond)
+        for each in paths:
+            self._routes[each] = partial(endpoint.serve, endpoint.mcp)
+
+    async def _retire(self, endpoint: Endpoint) -> None:
+        endpoint.start_draining()
+        deadline = monotonic() + self.settings.drain_timeout
+        while endpoint.is_busy and monotonic() < deadline:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await endpoint.close()
+        del self._owners[endpoint.upstream.issuer.owner]
+
+    # HTTP
+
+    def _route(self, http: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        return self._routes.get(http.path.rstrip("/"), self._not_found)(http)
+
+    async def _not_found(self, http: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(status=404, text=f"Not found. MCP is at {self.path_of('NAME')}\n")
+
+    async def _health(self, http: web.BaseRequest) -> web.StreamResponse:
+        return web.Response(text="ok\n")
+
+    async def _readiness(self, http: web.BaseRequest) -> web.StreamResponse:
+        if self._is_draining:
+            return web.Response(status=503, text="draining\n")
+        return web.Response(text="ready\n")
+
+    async def _metrics(self, http: web.BaseRequest) -> web.StreamResponse:
+        if http.path != "/metrics":
+            return web.Response(status=404, text="Not found. Metrics are at /metrics\n")
+        levels = {name: each.upstream.levels() for name, each in self.endpoints.items()}
+        body = generate_latest(metrics.REGISTRY) + generate_latest(metrics.Levels(levels))
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def start(self) -> None:
+        settings = self.settings
+        self.url = await self._listen(self._route, settings.host, settings.port, "--port")
+        if settings.metrics:
+            try:
+                host, port = settings.metrics_host, settings.metrics_port
+                self.metrics_url = await self._listen(self._metrics, host, port, "--metrics-port")
+            except SettingsError as error:
+                if settings.metrics_port != DEFAULT_METRICS_PORT:
+                    raise
+                log.warning("serving no metrics", reason=str(error))  # a second bridge on one host
+
+    async def _listen(self, handler: Handler, host: str, port: int, option: str) -> str:
+        server = web.Server(
+            handler,
+            handler_cancellation=True,
+            access_log=None,
+            max_field_size=self.settings.max_header_bytes,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITES_SECONDS)
+        await runner.setup()
+        self._runners.append(runner)
+        try:
+            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+        except OSError as error:
+            reason = (error.strerror or "").rpartition(": ")[2]
+            raise SettingsError(
+                f"cannot listen on {host}:{port} ({reason}); see {option}"
+            ) from None
+        return str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
+
+    async def close(self) -> None:
+        """Drain with the socket still open: retries for parked calls must get in."""
+        self._is_draining = True
+        await asyncio.gather(*map(self._retire, self.endpoints.values()))
+        await self._retiring.close(grace=self.settings.drain_timeout + 2)
+        self.endpoints = {}
+        for runner in self._runners:
+            await runner.cleanup()
+        await self._replicas.close()
+        if self._spans is not None:
+            self._spans.close()

@@ -1,0 +1,172 @@
+"""Every failure that a client can see, and the one place that maps them to HTTP and JSON-RPC."""
+
+from collections.abc import Mapping, Sequence
+
+from adapters.errors import Denied, Rejected, UpstreamError
+from adapters.messages import (
+    HEADER_MISMATCH,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    MISSING_CAPABILITY,
+    MODERN_VERSION,
+    UNSUPPORTED_VERSION,
+)
+
+NOT_RUN = "not_run"
+UNKNOWN = "unknown"
+_RETRY_SOON = (("Retry-After", "1"),)
+
+
+class Fault(Exception):
+    """A failure as the client gets it. `outcome` is its label in logs and metrics."""
+
+    outcome = "bridge_error"
+    code = INTERNAL_ERROR
+    # Load balancers retry on 5xx, so a request that may have run must not get one.
+    status = 200
+    headers: Sequence[tuple[str, str]] = ()
+
+    def __init__(self, message: str, **data: object) -> None:
+        super().__init__(message)
+        self.data = data
+
+    def to_json(self) -> Mapping[str, object]:
+        error = {"code": self.code, "message": str(self)}
+        return {**error, "data": self.data} if self.data else error
+
+
+class BadRequest(Fault):
+    outcome, code, status = "invalid", INVALID_REQUEST, 400
+
+    def __init__(self, message: str, *, status: int = 400, code: int = 0, **data: object) -> None:
+        super().__init__(message, **data)
+        self.status = status
+        self.code = code or self.code
+
+
+class InvalidParams(BadRequest):
+    code = INVALID_PARAMS
+
+
+class HeaderMismatch(BadRequest):
+    code = HEADER_MISMATCH
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(f"Header mismatch: {detail}")
+
+
+class UnsupportedVersion(BadRequest):
+    code = UNSUPPORTED_VERSION
+
+    def __init__(self, requested: str, advice: str = "") -> None:
+        message = f"Unsupported protocol version: this server speaks {MODERN_VERSION}.{advice}"
+        super().__init__(message, supported=[MODERN_VERSION], requested=requested)
+
+
+class MethodNotFound(BadRequest):
+    code = METHOD_NOT_FOUND
+
+    def __init__(self, method: str) -> None:
+        super().__init__(f"Method not found in {MODERN_VERSION}: {method[:100]}", status=404)
+
+
+class MissingCapability(BadRequest):
+    code = MISSING_CAPABILITY
+
+    def __init__(self, required: Mapping[str, object]) -> None:
+        message = f"The request needs a client capability that it lacks: {', '.join(required)}"
+        super().__init__(message, requiredCapabilities=required)
+
+
+class Unauthorized(BadRequest):
+    outcome = "denied"
+
+    def __init__(self, message: str, challenge: str) -> None:
+        super().__init__(message, status=401)
+        self.headers = (("WWW-Authenticate", challenge),)
+
+
+class Forbidden(BadRequest):
+    outcome = "denied"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=403)
+
+
+class Stopped(Fault):
+    """The bridge gave up a call that had reached the server."""
+
+    outcome = "stopped"
+
+    def __init__(self, reason: str) -> None:
+        message = f"The bridge stopped the call: {reason}. Its outcome is unknown."
+        super().__init__(message, source="bridge", stage="call", outcome=UNKNOWN)
+
+
+class Cancelled(Stopped):
+    outcome = "cancelled"
+
+
+class Unavailable(Fault):
+    """The bridge cannot take the request now. It did not run."""
+
+    outcome, status = "unavailable", 503
+    headers: Sequence[tuple[str, str]] = _RETRY_SOON
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, source="bridge", stage="admission", outcome=NOT_RUN)
+
+
+class OverLimit(Unavailable):
+    outcome = "over_limit"
+
+    def __init__(self, what: str, option: str, limit: int, status: int = 503) -> None:
+        super().__init__(f"Too many {what}: the limit is {limit} ({option}).")
+        self.option = option
+        self.status = status
+        self.headers = _RETRY_SOON if status in (429, 503) else ()
+
+
+class ServerError(Fault):
+    """The upstream's own JSON-RPC error."""
+
+    outcome = "server_error"
+
+    def __init__(self, code: int, members: Mapping[str, object]) -> None:
+        super().__init__(f"error {code}")
+        self.code = code
+        self.status = 404 if code == METHOD_NOT_FOUND else 200
+        self._members = members
+
+    def to_json(self) -> Mapping[str, object]:
+        return {**self._members, "code": self.code}
+
+
+class UpstreamFault(Fault):
+    def __init__(self, error: UpstreamError) -> None:
+        if error.may_have_run:
+            verdict = "The outcome is unknown: the request may have run, so it was not sent again."
+            self.outcome = "outcome_unknown"
+        else:
+            verdict = "The request did not run."
+            self.outcome, self.status = "unavailable", 502
+        if isinstance(error, Denied):
+            self.outcome, self.status, self.headers = "denied", error.status, error.headers
+        elif isinstance(error, Rejected) and error.status == 413:
+            self.status = 413
+        super().__init__(
+            f"Upstream failure ({error.stage}): {error}. {verdict}",
+            source="upstream",
+            stage=error.stage,
+            outcome=UNKNOWN if error.may_have_run else NOT_RUN,
+        )
+
+
+def as_fault(error: Exception) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, UpstreamError):
+        return UpstreamFault(error)
+    return Fault("Internal error in the bridge; see its log.", source="bridge", outcome=UNKNOWN)

@@ -1,0 +1,150 @@
+"""Headers that mirror the body. A gateway trusts them, so the upstream must run what they say."""
+
+import base64
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+
+from msgspec import Raw
+from multidict import MultiMapping
+
+from adapters.jsontext import MEMBERS, TEXT, Members, peek, raw
+from bridge.protocol.errors import HeaderMismatch
+
+PARAM_PREFIX = "Mcp-Param-"
+NAME_FIELDS = {
+    "tools/call": "name",
+    "prompts/get": "name",
+    "resources/read": "uri",
+    "tasks/get": "taskId",
+    "tasks/update": "taskId",
+    "tasks/cancel": "taskId",
+}
+
+_SENTINEL = re.compile(r"=\?base64\?(.*)\?=")
+_PLAIN = re.compile(r"[\t\x20-\x7e]*")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Mirror:
+    """An `x-mcp-header` annotation: which argument the header `Mcp-Param-{name}` repeats."""
+
+    name: str
+    path: tuple[str, ...]
+
+
+def encode_value(value: str) -> str:
+    if _PLAIN.fullmatch(value) and value == value.strip() and not _SENTINEL.fullmatch(value):
+        return value
+    return f"=?base64?{base64.b64encode(value.encode(errors='replace')).decode()}?="
+
+
+def single(headers: MultiMapping[str], name: str) -> str | None:
+    values = headers.getall(name, None)
+    if values is None:
+        return None
+    if len(values) > 1:
+        raise HeaderMismatch(f"{name} is sent more than once")
+    return values[0].strip(" \t")
+
+
+def _decoded(headers: MultiMapping[str], name: str) -> str | None:
+    value = single(headers, name)
+    if value is None:
+        return None
+    if not _PLAIN.fullmatch(value):
+        raise HeaderMismatch(f"{name} holds characters that need the =?base64?...?= form")
+    encoded = _SENTINEL.fullmatch(value)
+    try:
+        return base64.b64decode(encoded[1], validate=True).decode() if encoded else value
+    except ValueError:
+        raise HeaderMismatch(f"{name} is not valid Base64 of UTF-8") from None
+
+
+def expect(name: str, sent: str | None, expected: str | None, *, required: bool = True) -> None:
+    if sent is None and required:
+        raise HeaderMismatch(f"the {name} header is missing")
+    if sent is not None and sent != expected:
+        raise HeaderMismatch(f"{name} is {sent[:100]!r}, but the body says {expected!r:.100}")
+
+
+def check_standard(
+    headers: MultiMapping[str], method: str | None, params: Members, *, required: bool = True
+) -> str | None:
+    """Check Mcp-Method and Mcp-Name, and return the name in the body."""
+    expect("Mcp-Method", single(headers, "Mcp-Method"), method, required=required)
+    field = NAME_FIELDS.get(method or "")
+    if field is None:
+        return None
+    name = peek(params.get(field), TEXT)
+    refuse_twins(params, field)
+    expect("Mcp-Name", _decoded(headers, "Mcp-Name"), name, required=required and name is not None)
+    return name
+
+
+def refuse_twins(members: Iterable[str], checked: str) -> None:
+    """Go matches JSON keys in any case, so there `"Name"` would override the checked `"name"`."""
+    folded = checked.casefold()
+    for key in members:
+        if key != checked and key.casefold() == folded:
+            raise HeaderMismatch(f"the body has a key that differs from {checked!r} only in case")
+
+
+def has_param_headers(headers: Iterable[str]) -> bool:
+    return any(name.title().startswith(PARAM_PREFIX) for name in headers)
+
+
+def check_params(
+    headers: MultiMapping[str], mirrors: Iterable[Mirror], params: Members, *, required: bool = True
+) -> None:
+    """Check each Mcp-Param header, and drop duplicate keys on the way to its argument."""
+    for mirror in mirrors:
+        name = PARAM_PREFIX + mirror.name
+        sent = _decoded(headers, name)
+        value = _settle_path(params, ("arguments", *mirror.path))
+        if value is None or bytes(value) == b"null":
+            expect(name, sent, None, required=False)
+        elif sent is None or not _same_number(sent, value):
+            expect(name, sent, header_text(value), required=required)
+
+
+def header_text(value: Raw) -> str:
+    text = peek(value, TEXT)
+    return bytes(value).decode() if text is None else text
+
+
+def _settle_path(members: Members, path: tuple[str, ...]) -> Raw | None:
+    key, rest = path[0], path[1:]
+    refuse_twins(members, key)
+    if not rest:
+        return members.get(key)
+    inner = peek(members.get(key), MEMBERS)
+    if inner is None:
+        return None
+    value = _settle_path(inner, rest)
+    members[key] = raw(inner)
+    return value
+
+
+def _same_number(sent: str, value: Raw) -> bool:
+    text = bytes(value).decode()
+    try:
+        numeric = _NUMBER.fullmatch(sent) and _NUMBER.fullmatch(text)
+        return bool(numeric) and Decimal(sent) == Decimal(text)
+    except InvalidOperation:
+        return False
+
+
+def param_headers(mirrors: Iterable[Mirror], arguments: Raw) -> Mapping[str, str]:
+    """The headers that a client must send with these arguments."""
+    values = {
+        PARAM_PREFIX + mirror.name: _settle_path({"": arguments}, ("", *mirror.path))
+        for mirror in mirrors
+    }
+    return {
+        name: encode_value(header_text(value))
+        for name, value in values.items()
+        if value is not None and bytes(value) != b"null"
+    }

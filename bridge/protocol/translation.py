@@ -1,0 +1,167 @@
+"""Envelopes between the eras. Payloads are passed on as they came."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from adapters.jsontext import MEMBERS, TEXT, Members, encode, peek, raw
+from adapters.messages import (
+    BRIDGE_INFO,
+    CLIENT_CAPABILITIES,
+    CLIENT_INFO,
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    LEGACY_RESOURCE_NOT_FOUND,
+    LOG_LEVEL,
+    METHOD_NOT_FOUND,
+    MODERN_VERSION,
+    PROTOCOL_VERSION,
+    RELATED_TASK,
+    SERVER_INFO,
+    SUBSCRIPTION_ID,
+    Message,
+)
+from bridge.protocol.capabilities import server_capabilities
+from bridge.protocol.errors import InvalidParams, ServerError
+from bridge.protocol.requests import Request
+
+Result = dict[str, Any]
+
+LISTS = frozenset({"tools/list", "prompts/list", "resources/list", "resources/templates/list"})
+
+_PER_HOP_META = frozenset(
+    {PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, SERVER_INFO, LOG_LEVEL}
+    | {SUBSCRIPTION_ID, RELATED_TASK, "progressToken"}
+)
+_PER_HOP_PARAMS = frozenset({"_meta", "inputResponses", "requestState", "task"})
+_CAPABILITY_OF = {"completion": "completions"}
+_NO_SUCH_RESOURCE = re.compile(
+    r"unknown resource|no such resource|resource\b.{0,2000}\bnot found", re.IGNORECASE
+)
+_TRUE = Raw(b"true")
+
+
+class _Implementation(Struct, omit_defaults=True):
+    name: str
+    version: str
+    title: str | None = None
+
+
+_IMPLEMENTATION = Decoder(_Implementation)
+
+
+def legacy_client_info(declared: Raw) -> object:
+    return peek(declared, _IMPLEMENTATION) or BRIDGE_INFO
+
+
+def legacy_params(request: Request, progress_token: int | None) -> dict[str, Any]:
+    params: dict[str, Any] = {
+        key: value for key, value in request.params.items() if key not in _PER_HOP_PARAMS
+    }
+    meta = _end_to_end(request.meta)
+    if progress_token is not None:
+        meta["progressToken"] = progress_token
+    if meta:
+        params["_meta"] = meta
+    return params
+
+
+def _end_to_end(meta: Members) -> dict[str, Any]:
+    return {key: value for key, value in meta.items() if key not in _PER_HOP_META}
+
+
+def with_own_meta(members: Mapping[str, Any], own: Mapping[str, object]) -> dict[str, Any]:
+    """Replace the per-hop keys of `_meta` by the bridge's own, and keep the rest."""
+    theirs = peek(members.get("_meta"), MEMBERS)
+    meta = {**_end_to_end(theirs), **own} if theirs else own
+    edited = {**members, "_meta": meta}
+    if not meta:
+        del edited["_meta"]
+    return edited
+
+
+def server_info(initialize_result: Members) -> Raw:
+    declared = initialize_result.get("serverInfo")
+    return declared if declared and peek(declared, _IMPLEMENTATION) else raw(BRIDGE_INFO)
+
+
+def modern_result(method: str, result: Mapping[str, Any], server: Raw, list_ttl: float) -> Result:
+    modern = with_own_meta(result, {SERVER_INFO: server})
+    modern["resultType"] = "complete"
+    if method in LISTS or method == "server/discover":
+        modern.update(ttlMs=round(list_ttl * 1000), cacheScope="private")
+    elif method == "resources/read":
+        modern.update(ttlMs=0, cacheScope="private")
+    return modern
+
+
+def discovery(
+    initialize_result: Members, capabilities: Mapping[str, Any], *, can_notify: bool
+) -> Result:
+    handshake_only = ("protocolVersion", "serverInfo")
+    result: Result = {
+        key: value
+        for key, value in initialize_result.items()
+        if key not in handshake_only and bytes(value) != b"null"
+    }
+    result["supportedVersions"] = [MODERN_VERSION]
+    result["capabilities"] = server_capabilities(capabilities, can_notify=can_notify)
+    return result
+
+
+def size_of(members: Mapping[str, Any]) -> int:
+    """About how many bytes of payload these hold."""
+    return sum(
+        len(value) if isinstance(value, Raw) else len(encode(value)) for value in members.values()
+    )
+
+
+def is_tool_error(result: Mapping[str, Any]) -> bool:
+    return bool(result.get("isError") == _TRUE)
+
+
+def modern_error(request: Request, answer: Message, capabilities: Mapping[str, Any]) -> ServerError:
+    members: dict[str, Any] = dict(answer.error or {})
+    code, text = answer.error_code, answer.error_text
+    if peek(members.get("message"), TEXT) is None:
+        members["message"] = "The server gave no message."
+    family = request.method.partition("/")[0]
+    reads = request.method == "resources/read"
+    if code == LEGACY_RESOURCE_NOT_FOUND or (reads and _means_no_resource(code, text)):
+        code = INVALID_PARAMS
+        data = peek(members.get("data", b"{}"), MEMBERS)
+        if reads and data is not None:
+            members["data"] = {"uri": request.name, **data}
+    elif code == INVALID_PARAMS and text == "Invalid request parameters":
+        # How Python servers say that they do not know a method.
+        if _CAPABILITY_OF.get(family, family) not in capabilities:
+            code = METHOD_NOT_FOUND
+    elif code is None or -32099 <= code <= -32020:
+        # This range now belongs to the specification, which gives it other meanings.
+        members["data"] = {"source": "upstream", "error": answer.error}
+        code = INTERNAL_ERROR
+    return ServerError(code, members)
+
+
+def _means_no_resource(code: int | None, text: str) -> bool:
+    return code in (0, INVALID_PARAMS, INTERNAL_ERROR) and bool(
+        _NO_SUCH_RESOURCE.search(text[:4000])
+    )
+
+
+def check_uri(uri: str, server_version: str) -> None:
+    """Python servers up to 2025-03-26 can die of a resource URI that is no absolute URL."""
+    if server_version > "2025-03-26":
+        return
+    try:
+        parts = urlsplit(uri)
+        needs_host = parts.scheme in ("http", "https", "ws", "wss", "ftp") or parts.port is not None
+        valid = parts.scheme and " " not in parts.netloc and (parts.hostname or not needs_host)
+    except ValueError:
+        valid = False
+    if not valid:
+        raise InvalidParams("Resource not found: its URI is not absolute and well-formed", uri=uri)

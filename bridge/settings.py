@@ -1,0 +1,95 @@
+"""Every setting, once. Options, environment variables and config keys all derive from these."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from adapters.settings import ConnectionSettings, Count, Seconds, doc
+
+SecondsOrZero = Annotated[float, Meta(ge=0, le=1e9)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Names = tuple[str, ...]
+
+DEFAULT_METRICS_PORT = 9464
+#: A process costs far more than an HTTP session, and `npx` may have to download it first.
+STDIO_DEFAULTS = {"max_sessions": 16, "max_sessions_per_caller": 8, "handshake_timeout": 60}
+
+
+class SettingsError(Exception):
+    """The message names the setting and the fix."""
+
+
+class UpstreamSettings(ConnectionSettings, frozen=True, kw_only=True):
+    sessions: Annotated[
+        Literal["auto", "home", "per-request"],
+        doc("Whether a caller's calls share a session. auto: if it is local or has credentials."),
+    ] = "auto"
+    caller_header: Annotated[
+        Names, doc("A header that alone identifies callers, as verified by a gateway.")
+    ] = ()
+    ignore_header: Annotated[Names, doc("A header that does not tell callers apart.")] = ()
+    header_param: Annotated[
+        dict[str, dict[str, str]],
+        doc("Mirror a tool's parameter into an Mcp-Param header, as TOOL:PARAMETER=Name."),
+    ] = {}
+    legacy_clients: Annotated[bool, doc("Pass legacy clients through to the upstream.")] = False
+    list_ttl: Annotated[SecondsOrZero, doc("Seconds for which clients may cache lists.")] = 0
+
+    token: Annotated[str | None, doc("A bearer token that clients of the bridge must send.")] = None
+    allow_anonymous: Annotated[
+        bool, doc("Serve a non-loopback address without --token, even where that is risky.")
+    ] = False
+    allow_origin: Annotated[Names, doc("A browser origin to allow besides loopback ones.")] = ()
+    public_url: Annotated[str | None, doc("The bridge's address as clients see it.")] = None
+    jwt_issuer: Annotated[str | None, doc("Verify bearer tokens as JWTs of this issuer.")] = None
+    jwt_audience: Annotated[Names, doc("An audience that such tokens must name.")] = ()
+    jwt_keys_url: Annotated[str | None, doc("The issuer's JWKS, if it has no metadata.")] = None
+
+    call_timeout: Annotated[Seconds, doc("Seconds that a call may run between questions.")] = 3600
+    parked_timeout: Annotated[Seconds, doc("Seconds that a question waits for its answer.")] = 600
+    idle_timeout: Annotated[Seconds, doc("Seconds before an unused session is closed.")] = 1800
+    client_timeout: Annotated[
+        Seconds, doc("Seconds that a client may take to send a body or to read a message.")
+    ] = 60
+    keep_alive: Annotated[Seconds, doc("Seconds between comments on a silent stream.")] = 15
+    task_after: Annotated[
+        SecondsOrZero, doc("Seconds before a running tool call becomes a task. 0: never.")
+    ] = 25
+    task_ttl: Annotated[Seconds, doc("Seconds for which a finished task is kept.")] = 3600
+
+    max_nesting: Annotated[int, Meta(ge=8, le=800), doc("The deepest JSON from a client.")] = 256
+    max_sessions: Annotated[Count, doc("Upstream sessions (stdio: 16 processes).")] = 2048
+    max_sessions_per_caller: Annotated[Count, doc("Sessions of one caller (stdio: 8).")] = 128
+    max_calls: Annotated[Count, doc("Calls in flight.")] = 8192
+    max_parked: Annotated[Count, doc("Calls that wait for a retry.")] = 4096
+    max_rounds: Annotated[Count, doc("Rounds of questions in one call.")] = 64
+    max_listeners: Annotated[Count, doc("Open notification streams.")] = 32768
+    max_listener_uris: Annotated[Count, doc("URIs and task ids of one listener.")] = 1024
+    max_tasks: Annotated[Count, doc("Tasks, running or finished.")] = 16384
+    max_task_bytes: Annotated[Count, doc("Memory for the results of finished tasks.")] = 512 << 20
+    caller_share: Annotated[
+        float,
+        Meta(gt=0, le=1),
+        doc("One caller's part of the limits on calls, parked calls, listeners and tasks."),
+    ] = 0.25
+
+
+class ProcessSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    host: Annotated[str, doc("The address to listen on.")] = "127.0.0.1"
+    port: Annotated[Port, doc("The port to listen on. 0: any free one.")] = 8080
+    max_header_bytes: Annotated[Count, doc("The longest header from a client.")] = 32 << 10
+    drain_timeout: Annotated[SecondsOrZero, doc("Seconds that calls get after SIGTERM.")] = 7
+    secret: Annotated[
+        Names, doc("Shared by replicas, to seal handles. The first seals; any of them opens.")
+    ] = ()
+    advertise_url: Annotated[str | None, doc("Where other replicas reach this one.")] = None
+    metrics: Annotated[bool, doc("Serve Prometheus metrics.")] = True
+    metrics_host: Annotated[str, doc("The address for /metrics.")] = "127.0.0.1"
+    metrics_port: Annotated[Port, doc("The port for /metrics.")] = DEFAULT_METRICS_PORT
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], doc("The least level that is logged.")
+    ] = "info"
+    log_format: Annotated[
+        Literal["auto", "console", "json"], doc("auto: readable on a terminal, else JSON.")
+    ] = "auto"
+    otel: Annotated[bool, doc("Export OpenTelemetry spans (needs the `otel` extra).")] = False

@@ -1,0 +1,76 @@
+"""Prometheus metrics. Every label's values come from the configuration or from a fixed set."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_REQUESTS = Counter(
+    "mcp_bridge_requests",
+    "Requests from clients, by the client's era and by outcome.",
+    ["upstream", "era", "method", "outcome"],
+    registry=REGISTRY,
+)
+_DURATION = Histogram(
+    "mcp_bridge_request_duration_seconds",
+    "Time from a request's arrival to its answer.",
+    ["upstream", "method"],
+    buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600),
+    registry=REGISTRY,
+)
+REFUSALS = Counter(
+    "mcp_bridge_refusals",
+    "Requests and questions that the bridge refused, by limit or reason.",
+    ["upstream", "reason"],
+    registry=REGISTRY,
+)
+HANDSHAKES = Counter(
+    "mcp_bridge_handshakes",
+    "Attempts to open an upstream session.",
+    ["upstream", "outcome"],
+    registry=REGISTRY,
+)
+RECONNECTS = Counter(
+    "mcp_bridge_reconnects",
+    "Upstream sessions and standing streams that were lost and opened again.",
+    ["upstream"],
+    registry=REGISTRY,
+)
+_LEVELS = {
+    "calls": "Calls in flight upstream.",
+    "sessions": "Open upstream sessions.",
+    "parked_calls": "Calls that wait for a retry.",
+    "listeners": "Open notification streams.",
+    "tasks": "Tasks, running or finished.",
+    "upstream_modern": "1 if the upstream speaks 2026-07-28 itself.",
+}
+
+
+@cache
+def _series(upstream: str, era: str, method: str, outcome: str) -> tuple[Counter, Histogram]:
+    return _REQUESTS.labels(upstream, era, method, outcome), _DURATION.labels(upstream, method)
+
+
+def count_request(upstream: str, era: str, method: str, outcome: str, seconds: float) -> None:
+    requests, duration = _series(upstream, era, method, outcome)
+    requests.inc()
+    duration.observe(seconds)
+
+
+class Levels(Collector):
+    """Gauges that are read when scraped, and so cost nothing per call."""
+
+    def __init__(self, upstreams: Mapping[str, Mapping[str, int]]) -> None:
+        self._upstreams = upstreams
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        for level, description in _LEVELS.items():
+            gauge = GaugeMetricFamily(f"mcp_bridge_{level}", description, labels=["upstream"])
+            for name, levels in self._upstreams.items():
+                gauge.add_metric([name], levels[level])
+            yield gauge
