@@ -1,6 +1,6 @@
 """One legacy session: its handshake, request ids, pings, cancellations and end.
 
-- A request raises `SessionGone` only if it provably did not run.
+- `run` raises `SessionGone` only if the request provably did not run.
 - Once `ended`, a session takes no new request. Those in flight finish or fail by themselves.
 - The owner hears `on_end` once, and then calls `close`.
 """
@@ -182,11 +182,16 @@ class LegacySession:
         method: str,
         params: Mapping[str, object],
         headers: Headers | None = None,
-        context: Any = None,
+        timeout: float | None = None,
     ) -> Message:
-        """Run a request of the bridge's own, which should be quick."""
-        exchange = Exchange(method, params, headers, context)
-        return await self.run(exchange, self._settings.handshake_timeout)
+        """Run a request of the bridge's own. These are quick, and harmless on a new session."""
+        try:
+            exchange = Exchange(method, params, headers)
+            return await self.run(exchange, timeout or self._settings.handshake_timeout)
+        except UpstreamError as error:
+            if self.ended and error.may_have_run:
+                raise SessionGone(str(error)) from None
+            raise
 
     async def notify(self, method: str, params: object = None) -> None:
         await self._send(encode_notification(method, params), self.headers)
@@ -250,7 +255,7 @@ class LegacySession:
                     await self.notify("notifications/cancelled", params)
             if check:
                 await asyncio.sleep(_CRASH_SECONDS)
-                await self.run(Exchange("ping", {}), _CHECK_SECONDS)
+                await self.request("ping", {}, timeout=_CHECK_SECONDS)
         except UpstreamError as error:
             if check and not isinstance(error, Denied):
                 self.abort(UpstreamError("a cancellation ended the session"))
@@ -278,7 +283,7 @@ class LegacySession:
     async def confirm_access(self, headers: Headers) -> None:
         """Raise `Denied` unless the server still accepts these credentials."""
         with suppress(UpstreamTimeout):  # a refusal is immediate, while a busy server's pong is not
-            await self.run(Exchange("ping", {}, headers), _CHECK_SECONDS)
+            await self.request("ping", {}, headers, _CHECK_SECONDS)
 
     # Receiving
 

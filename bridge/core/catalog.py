@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from adapters.errors import HandshakeFailed, NotRun, UpstreamError
+from adapters.errors import NotRun, SessionGone, UpstreamError
 from adapters.jsontext import TEXT, Members, peek
 from adapters.messages import METHOD_NOT_FOUND
 from bridge.protocol.tools import PLAIN, HeaderParams, ToolFacts, read_page
@@ -46,7 +46,7 @@ class Catalog:
         fetching = self._fetching
         await asyncio.wait([fetching])
         if fetching.cancelled():
-            raise HandshakeFailed("the session was closed while its tools were listed")
+            raise SessionGone("the session was closed while its tools were listed")
         return self._facts.get(tool, PLAIN) if fetching.result() else self._facts.get(tool)
 
     async def _list_all(self, session: "PooledSession") -> bool:

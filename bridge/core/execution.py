@@ -157,7 +157,8 @@ async def _follow_task(call: Call, session: PooledSession, created: Members) -> 
         raise UpstreamError("the server created a task without an id")
     params = {"taskId": task_id}
     if call.outcome is not None:
-        return await session.legacy.request("tasks/cancel", params)
+        await session.legacy.request("tasks/cancel", params)
+        raise UpstreamError("the call was cancelled")
     call.legacy_task_id, session.legacy_tasks[task_id] = task_id, call
     call.notify("notifications/tasks/status", task)
     call.wake_watchers()
