@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Raw
 
 from adapters.errors import Denied, NotRun, UpstreamError
-from adapters.jsontext import ABSENT, Members
+from adapters.jsontext import Members
 from adapters.transport import Exchange
 from bridge.protocol.attribution import Runner
 from bridge.protocol.callers import Caller
@@ -23,7 +23,7 @@ from bridge.protocol.errors import InvalidParams, Stopped
 from bridge.protocol.mirrors import Mirror
 from bridge.protocol.questions import LIST_ROOTS, MINTED_KEY_PREFIX, Question, legacy_answer
 from bridge.protocol.requests import CAN_CARRY_QUESTIONS, Request
-from bridge.protocol.translation import Result
+from bridge.protocol.translation import UNNAMED_SERVER, Result
 from bridge.settings import UpstreamSettings
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Call:
     exchange: Exchange | None = None
     driver: asyncio.Task[Any] | None = None
     outcome: Result | Exception | None = None
-    server_info: Raw = ABSENT
+    server_info = UNNAMED_SERVER
     mirrors: tuple[Mirror, ...] = ()
     missing_capability: dict[str, Any] | None = None
     task: "Task | None" = None

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from time import monotonic
 
-import msgspec
+from msgspec import Raw
 
-from adapters.jsontext import ABSENT
 from adapters.messages import SERVER_INFO, SUBSCRIPTION_ID
 from bridge.core.outbox import Stream
 from bridge.core.subscriptions import Listener
@@ -14,7 +13,7 @@ from bridge.core.tasks import Task
 from bridge.core.upstream import Upstream
 from bridge.protocol.callers import Caller
 from bridge.protocol.requests import Request
-from bridge.protocol.translation import Result
+from bridge.protocol.translation import UNNAMED_SERVER, Result
 
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 TASK_STATUS = "notifications/tasks"
@@ -71,6 +70,6 @@ async def listen(
     return completion(listener.id, server_info)
 
 
-def completion(request_id: msgspec.Raw, server_info: msgspec.Raw = ABSENT) -> Result:
-    identity = {SERVER_INFO: server_info} if server_info else {}
-    return {"resultType": "complete", "_meta": {SUBSCRIPTION_ID: request_id, **identity}}
+def completion(request_id: Raw, server_info: Raw = UNNAMED_SERVER) -> Result:
+    meta = {SUBSCRIPTION_ID: request_id, SERVER_INFO: server_info}
+    return {"resultType": "complete", "_meta": meta}

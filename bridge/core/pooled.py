@@ -37,7 +37,7 @@ class PooledSession:
         self.background = Background()
         self.floor: Floor[Call, Question] = Floor(group.pool.habits)
         self.roots = Roots(self.legacy)
-        self.server_info = ABSENT
+        self.server_info = translation.UNNAMED_SERVER
         self.opened_at = self.used_at = monotonic()
         #: By progress token.
         self.calls: dict[bytes, Call] = {}

@@ -43,6 +43,8 @@ _NO_SUCH_RESOURCE = re.compile(
     r"unknown resource|no such resource|resource\b.{0,2000}\bnot found", re.IGNORECASE
 )
 _TRUE = Raw(b"true")
+#: Stands in until a handshake has named the server, and for a server that gives no name.
+UNNAMED_SERVER = raw(BRIDGE_INFO)
 
 
 class _Implementation(Struct, omit_defaults=True):
@@ -86,7 +88,7 @@ def with_own_meta(members: Mapping[str, Any], own: Mapping[str, object]) -> dict
 
 def server_info(initialize_result: Members) -> Raw:
     declared = initialize_result.get("serverInfo")
-    return declared if declared and peek(declared, _IMPLEMENTATION) else raw(BRIDGE_INFO)
+    return declared if declared and peek(declared, _IMPLEMENTATION) else UNNAMED_SERVER
 
 
 def modern_result(method: str, result: Mapping[str, Any], server: Raw, list_ttl: float) -> Result:
