@@ -7,29 +7,10 @@ import pytest
 from aiohttp import web
 
 from tests.support.client import accept, eventually
+from tests.support.intercepts import once, stream_of
 from tests.support.scripted import EVENT_STREAM, RpcError, event, text
 
 UNKNOWN = {"source": "upstream", "stage": "call", "outcome": "unknown"}
-
-
-def once(server, method, respond):
-    """Answer the next such request in the server's place."""
-
-    async def intercept(request, message):
-        if message.get("method", request.method) != method:
-            return None
-        server.intercept = None
-        return await respond(request, message) if callable(respond) else respond
-
-    server.intercept = intercept
-
-
-async def stream_of(request, *parts):
-    response = web.StreamResponse(headers=EVENT_STREAM)
-    await response.prepare(request)
-    for part in parts:
-        await response.write(part)
-    return response
 
 
 async def test_the_upstream_may_be_down_at_first(server, client):
@@ -51,7 +32,7 @@ async def test_the_upstream_may_be_down_at_first(server, client):
         (410, ""),
         (
             400,
-            '{"jsonrpc":"2.0","id":4,"error":{"code":-32000,"message":"No valid session ID provided"}}',
+            '{"id":4,"error":{"code":-32000,"message":"No valid session ID provided"}}',
         ),
         (401, "Unauthorized: Session not found"),
     ],

@@ -94,6 +94,10 @@ def sdk_server(version, transport, *flags, port=None):
     return Process(command, port, _path(transport))
 
 
+def sdk_command():
+    return [sdk_python("1.30.0"), str(PEERS / "sdk_server.py"), "stdio", "0"]
+
+
 def modern_server(port=None):
     port = port or free_port()
     return Process([sys.executable, PEERS / "modern_server.py", port], port)

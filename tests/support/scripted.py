@@ -287,7 +287,8 @@ class ScriptedServer:
             work.add_done_callback(lambda _: session.running.pop(message["id"], None))
             return work
         elif message["method"] == "notifications/cancelled":
-            if work := session.running.get(message["params"]["requestId"]):
+            work = session.running.get(message["params"]["requestId"])
+            if work is not None:
                 work.cancel()
         return None
 

@@ -1,0 +1,108 @@
+import json
+import re
+
+import pytest
+
+from bridge.commands.options import described_fields
+from bridge.settings import ProcessSettings, UpstreamSettings
+from tests.support.client import Client, eventually
+from tests.support.intercepts import require_tokens
+from tests.support.processes import BRIDGE, ROOT, Process, free_port, run
+
+
+async def test_the_demo_and_its_curl_line(launch):
+    port = free_port()
+    demo = await launch(Process([*BRIDGE, "demo", "--port", port], port))
+    curl = await eventually(lambda: re.search(r"^curl .*'$", demo.output, re.MULTILINE))
+    assert "Hello, Ada!" in demo.output
+    assert (
+        json.loads((await run("sh", "-c", curl[0])).stdout)["result"]["resultType"]
+        == "input_required"
+    )
+
+
+async def test_variables_stand_in_for_options(streamable, launch, http, tmp_path):
+    (tmp_path / "headers").write_bytes(b"\xef\xbb\xbf# ours\r\nX-File: a, b\r\n\r\n")
+    port = free_port()
+    variables = {"URL": streamable.url, "PORT": str(port), "METRICS": "false", "LIST_TTL": "2"}
+    variables["HEADER"] = f"X-Env: c, d\n@{tmp_path / 'headers'}"
+    env = {f"MCP_BRIDGE_{name}": value for name, value in variables.items()}
+    bridge = await launch(Process([*BRIDGE, "serve"], port, env=env))
+    assert (await Client(http, bridge.url).request("tools/list")).result["ttlMs"] == 2000
+    assert [streamable.received[0].headers[name] for name in ("X-File", "X-Env")] == [
+        "a, b",
+        "c, d",
+    ]
+    assert bridge.logged("listening")[0]["url"] == bridge.url
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a server"),
+        (["localhost:8000"], "http://"),
+        (["no-such-program"], "no program on PATH"),
+        (["http://127.0.0.1:1", "--port", "x"], "port"),
+        (["http://127.0.0.1:1", "--host", "0.0.0.0"], "--allow-anonymous"),
+        (["http://127.0.0.1:1", "--header", "secret"], "Name: value"),
+        (["--config", "absent.toml"], "absent.toml: cannot be read"),
+    ],
+)
+async def test_bad_settings_end_with_one_line(arguments, message):
+    finished = await run(*BRIDGE, "serve", *arguments)
+    assert (finished.returncode, len(finished.stderr.splitlines())) == (2, 1)
+    assert message in finished.stderr
+
+
+async def test_a_busy_port_is_named(streamable):
+    finished = await run(*BRIDGE, "serve", streamable.url, "--port", streamable.port)
+    assert (finished.returncode, "already in use" in finished.stderr) == (2, True)
+
+
+async def test_call_shows_progress_prompts_and_follows_tasks(streamable, run_bridge):
+    @streamable.tool(
+        inputSchema={"properties": {"city": {"type": "string", "x-mcp-header": "City"}}}
+    )
+    async def trip(ctx):
+        ctx.progress(1, total=2, message="packing \x1b[2J")
+        nights = await ctx.elicit("How long?", field="nights", type="integer")
+        await streamable.tools["sleep"](ctx)
+        return f"{nights + 1} days in {ctx.arguments['city']}\x07"
+
+    url = (await run_bridge(streamable.url, task_after=0.2)).client.url
+    arguments = '{"city": "Zürich", "seconds": 0.5}'
+    finished = await run(*BRIDGE, "call", url, "trip", arguments, input="two\n2\n")
+    assert (finished.returncode, finished.stdout.strip()) == (0, "3 days in Zürich\\x07")
+    for shown in ("[1/2] packing \\x1b[2J", "How long?", "not a valid integer"):
+        assert shown in finished.stderr
+    unknown = await run(*BRIDGE, "call", url, "nothing")
+    assert (unknown.returncode, "Unknown tool" in unknown.stderr) == (1, True)
+    assert (await run(*BRIDGE, "call", url, "echo", "[]")).returncode == 2
+
+
+async def test_check_reports_and_calls_no_tool(server):
+    server.tool(server.tools["echo"], "job", execution={"taskSupport": "required"})
+    finished = await run(*BRIDGE, "check", server.url)
+    assert finished.returncode == 0
+    assert re.search(r"default +ok +\S+ +2025-11-25 +5 .* none .* ms +needed", finished.stdout)
+    assert "the tool job, for clients without the Tasks extension" in finished.stdout
+    assert not server.runs
+
+    require_tokens(server, {"good"})
+    refused = await run(*BRIDGE, "check", server.url, "--json")
+    assert (refused.returncode, json.loads(refused.stdout)["servers"][0]["auth"]) == (1, "required")
+    assert (
+        await run(*BRIDGE, "check", server.url, "--header", "Authorization: Bearer good")
+    ).returncode == 0
+
+
+def test_the_manual_lists_every_option_with_its_default():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    for kind in (ProcessSettings, UpstreamSettings):
+        for field, _ in described_fields(kind):
+            row = re.search(
+                rf"^\| `--{field.name.replace('_', '-')}` \| ([^|]*)\|", manual, re.MULTILINE
+            )
+            assert row, field.name
+            if type(field.default) in (int, float):
+                assert str(field.default) in row[1].replace(",", ""), field.name

@@ -1,0 +1,98 @@
+import json
+import re
+import signal
+
+from aiohttp import web
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.client import Client, eventually
+from tests.support.processes import ROOT, bridge_process, free_port
+
+
+async def test_logs_metrics_and_the_dashboard_agree(streamable, launch, http):
+    port = free_port()
+    bridge = await launch(
+        bridge_process(streamable.url, "--metrics-port", port, "--max-nesting", 8)
+    )
+    client = Client(http, bridge.url)
+    await client.call("echo")
+    await streamable.stop()
+    await streamable.start()
+    await client.call("ask")
+    await client.call("echo", {"deep": [[[[[[[[1]]]]]]]]})
+    await client.request("attacker/chosen")
+    await client.post(
+        '{"jsonrpc":"2.0","id":1,"method":"initialize"}', {"Content-Type": "application/json"}
+    )
+
+    line = (await eventually(lambda: bridge.logged("request")))[0]
+    assert {
+        "upstream": "default",
+        "method": "tools/call",
+        "name": "echo",
+        "outcome": "ok",
+    }.items() <= line.items()
+    assert line["duration_ms"] > 0
+    async with http.get(f"{bridge.origin}/metrics") as public:
+        assert public.status == 404
+    async with http.get(f"http://127.0.0.1:{port}/metrics") as response:
+        exposition = await response.text()
+    samples = [
+        each for family in text_string_to_metric_families(exposition) for each in family.samples
+    ]
+
+    def total(name, **labels):
+        return sum(
+            s.value
+            for s in samples
+            if s.name == f"mcp_bridge_{name}" and labels.items() <= s.labels.items()
+        )
+
+    assert total("requests_total", era="modern", method="tools/call") == 2
+    assert (
+        total("requests_total", era="legacy")
+        == total("requests_total", method="other", era="modern")
+        == 1
+    )
+    assert [total(name) for name in ("sessions", "parked_calls", "reconnects_total")] == [1, 1, 1]
+    assert total("refusals_total", reason="max-nesting") == 1
+    assert "attacker" not in exposition
+
+    dashboard = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    assert len(queries) >= 8
+    for query in queries:
+        (name,) = set(re.findall(r"mcp_bridge_\w+", query))
+        used = {
+            *re.findall(r"(\w+)[=!]~?\"", query),
+            *re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))),
+        }
+        assert any(sample.name == name and used <= sample.labels.keys() for sample in samples), (
+            query
+        )
+
+
+async def test_spans_join_the_callers_trace(streamable, launch, http, aiohttp_raw_server):
+    spans = []
+
+    async def collect(request):
+        exported = ExportTraceServiceRequest.FromString(await request.read())
+        spans.extend(exported.resource_spans[0].scope_spans[0].spans)
+        return web.Response()
+
+    collector = await aiohttp_raw_server(collect)
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": str(collector.make_url(""))}
+    bridge = await launch(bridge_process(streamable.url, "--otel", env=env))
+    trace, parent = "a" * 32, "b" * 16
+    await Client(http, bridge.url).call("echo", meta={"traceparent": f"00-{trace}-{parent}-01"})
+    bridge.signal(signal.SIGTERM)
+    (span,) = await eventually(lambda: spans)
+    assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == (
+        "tools/call echo",
+        trace,
+        parent,
+    )
+    (sent,) = streamable.seen("tools/call")
+    assert sent.headers["traceparent"] == f"00-{trace}-{span.span_id.hex()}-01"
+    assert sent.message["params"]["_meta"]["traceparent"] == sent.headers["traceparent"]
