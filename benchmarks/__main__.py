@@ -1,0 +1,40 @@
+import resource
+from pathlib import Path
+
+import aiohttp
+import click
+import uvloop
+
+from benchmarks import report
+from benchmarks.rig import PEERS, Rig
+from benchmarks.scenarios import SCENARIOS
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--seconds", default=3, help="The length of one measurement.")
+@click.option("--rounds", default=3, help="How many measurements each median is of.")
+@click.option("--peers/--no-peers", default=True)
+@click.option("--chart", type=click.Path(path_type=Path), help="Write an SVG chart here.")
+def main(names, seconds, rounds, peers, chart):
+    """Run these scenarios, or all of them, and print a Markdown table."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    rows = uvloop.run(measure(names or SCENARIOS, seconds, rounds, PEERS if peers else ()))
+    if chart:
+        chart.write_text(report.chart(rows), encoding="utf-8")
+
+
+async def measure(names, *options):
+    rows = []
+    print(report.HEADING)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        for name in names:
+            with Rig(http, *options) as rig:
+                async for row in SCENARIOS[name](rig):
+                    rows.append(row)
+                    print(report.table_row(*row), flush=True)
+    return rows
+
+
+main()

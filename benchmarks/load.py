@@ -1,0 +1,99 @@
+"""Load from another process, and what it costs the process under test."""
+
+import asyncio
+import json
+import re
+import statistics
+import tempfile
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from time import perf_counter
+
+import psutil
+
+from tests.support.client import Client, accept
+from tests.support.processes import run
+
+CONNECTIONS = 32
+_SCRIPT = Path(__file__).with_name("load.lua")
+
+
+@dataclass
+class Cost:
+    cpu_us: float
+    per_second: float
+    latency_us: float
+
+    @classmethod
+    def median(cls, costs):
+        return cls(*map(statistics.median, zip(*map(astuple, costs), strict=True)))
+
+
+@dataclass
+class Work:
+    """A request, and a JSON value that its reply must hold."""
+
+    body: bytes
+    headers: dict
+    expected: object
+    retry: bytes = b""
+
+    @classmethod
+    def request(cls, method, params, expected, **options):
+        client = Client(None, None)
+        retry = {"requestState": "@STATE@", "inputResponses": {"@KEY@": accept("Ada")}}
+        body, headers = client.build(method, params, **options)
+        retry_body, _ = client.build(method, params | retry, **options)
+        return cls(body, headers, expected, retry_body)
+
+    @classmethod
+    def call(cls, tool, arguments, expected, **options):
+        params = {"name": tool, "arguments": arguments}
+        return cls.request("tools/call", params, expected, **options)
+
+    def files(self):
+        spellings = {
+            name: json.dumps(self.expected, separators=(",", ":"), ensure_ascii=escapes).encode()
+            for name, escapes in (("expected", False), ("escaped", True))
+        }
+        return {"body": self.body, "retry": self.retry, **spellings}
+
+
+def cpu_seconds(*processes):
+    """User and system time, of every thread."""
+    return sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in processes)
+
+
+def megabytes(process, field="VmRSS"):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+async def wrk(process, work, seconds, *, connections=CONNECTIONS, callers=1):
+    with tempfile.TemporaryDirectory() as directory:
+        for name, content in work.files().items():
+            Path(directory, name).write_bytes(content)
+        headers = [f"--header={name}: {value}" for name, value in work.headers.items()]
+        options = ["-t1", f"-c{connections}", "-d60", "--timeout=60", "-s", _SCRIPT, *headers]
+        before = cpu_seconds(process)
+        ran = await run("wrk", *options, process.url, "--", directory, callers, seconds)
+        spent = cpu_seconds(process) - before
+    good, bad, elapsed, latency = map(float, ran.stdout.partition("RESULT")[2].split()[:4])
+    if bad or not elapsed:
+        raise RuntimeError(f"replies were wrong or missing:\n{ran.stdout}")
+    return Cost(spent * 1e6 / good, good / elapsed, latency)
+
+
+async def repeat(processes, operation, seconds, *, connections=CONNECTIONS):
+    """For what wrk cannot do. `operation` checks its own replies."""
+    latencies, before, started = [], cpu_seconds(*processes), perf_counter()
+
+    async def work():
+        while (now := perf_counter()) < started + seconds:
+            await operation()
+            latencies.append(perf_counter() - now)
+
+    await asyncio.gather(*(work() for _ in range(connections)))
+    spent, elapsed = cpu_seconds(*processes) - before, perf_counter() - started
+    count = len(latencies)
+    return Cost(spent * 1e6 / count, count / elapsed, statistics.median(latencies) * 1e6)

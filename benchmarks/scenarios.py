@@ -1,0 +1,243 @@
+"""What is measured. Each scenario yields rows: (work, unit, figure for each contender)."""
+
+import asyncio
+import itertools
+import json
+import secrets
+import statistics
+from contextlib import AsyncExitStack
+from time import perf_counter
+
+from benchmarks import payloads
+from benchmarks.load import Work, cpu_seconds, megabytes, repeat
+from benchmarks.rig import BRIDGE, UPSTREAM
+from tests.support.client import TASKS, Client, accept, bearer
+from tests.support.processes import free_port
+
+MEGABYTE = 1_000_000
+CPU = "µs CPU"
+TRANSPORTS = {"Streamable HTTP": "/mcp", "HTTP+SSE": "/sse"}
+SMALL = Work.call("echo", {"text": "hello, world"}, "hello, world")
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def prose(size):
+    return Work.call("prose", {"size": size}, payloads.prose(size))
+
+
+def figures(costs, field="cpu_us"):
+    return {name: getattr(cost, field) for name, cost in costs.items()}
+
+
+async def alone(rig, bridge, work, **options):
+    return figures(await rig.compare({BRIDGE: bridge}, work, **options))
+
+
+@scenario
+async def calls(rig):
+    for transport, path in TRANSPORTS.items():
+        contenders = await rig.contenders(await rig.upstream(path))
+
+        def memory(contenders=contenders):
+            return {name: megabytes(each) for name, each in contenders.items()}
+
+        for each in contenders.values():
+            await Client(rig.http, each.url).call("echo", {"text": ""})
+        idle = memory()
+        costs = await rig.compare(contenders, SMALL)
+        yield f"Small call, {transport}", CPU, figures(costs)
+        yield f"Small call, {transport}", "calls/s", figures(costs, "per_second")
+        yield (
+            f"1 MB result, {transport}",
+            CPU,
+            figures(await rig.compare(contenders, prose(MEGABYTE))),
+        )
+        yield f"Memory when idle, {transport}", "MB", idle
+        yield f"Memory after both loads, {transport}", "MB", memory()
+        rig.close()
+
+
+@scenario
+async def latency(rig):
+    upstream = await rig.upstream()
+    costs = await rig.compare(
+        {"": upstream, **await rig.contenders(upstream)}, SMALL, connections=1
+    )
+    direct = costs.pop("").latency_us
+    added = {name: cost.latency_us - direct for name, cost in costs.items()}
+    yield "Added latency at one connection", "µs", added
+
+
+@scenario
+async def crowds(rig):
+    bridge = await rig.bridge((await rig.upstream()).url)
+    loads = {
+        "32 connections": rig.load(bridge, SMALL),
+        "1,000 connections": rig.load(bridge, SMALL, connections=1000),
+        "1,000 callers": rig.load(bridge, SMALL, callers=1000),
+        "1,000 connections and callers": rig.load(bridge, SMALL, connections=1000, callers=1000),
+    }
+    for crowd, cost in (await rig.in_turns(loads)).items():
+        yield f"Small call, {crowd}", CPU, {BRIDGE: cost.cpu_us}
+
+
+@scenario
+async def questions(rig):
+    for transport, path in TRANSPORTS.items():
+        bridge = await rig.bridge((await rig.upstream(path)).url)
+        exchange = Work.call("ask", {}, "hello Ada")
+        yield f"Whole MRTR exchange, {transport}", CPU, await alone(rig, bridge, exchange)
+
+
+@scenario
+async def listeners(rig):
+    for count in (500, 5000):
+        bridge = await rig.bridge((await rig.upstream()).url)
+        client = Client(rig.http, bridge.url)
+        await client.call("change")
+        before, times = megabytes(bridge), []
+        async with AsyncExitStack() as held:
+            listens = (client.listen(toolsListChanged=True) for _ in range(count))
+            streams = [await held.enter_async_context(listen) for listen in listens]
+            for _ in range(20):
+                started = cpu_seconds(bridge)
+                await client.call("change")
+                for stream in streams:
+                    assert (await stream.next())["method"] == "notifications/tools/list_changed"
+                times.append(cpu_seconds(bridge) - started)
+            each = (megabytes(bridge) - before) * 1000 / count
+        yield f"One change to {count:,} listeners", CPU, {BRIDGE: statistics.mean(times) * 1e6}
+    yield f"Memory for each of {count:,} listeners", "KB", {BRIDGE: each}
+
+
+@scenario
+async def huge(rig):
+    for transport, path in TRANSPORTS.items():
+        bridge = await rig.bridge((await rig.upstream(path)).url)
+        await Client(rig.http, bridge.url).call("echo", {"text": ""})
+        before = megabytes(bridge)
+        for size in (2, 20):
+            cost = await alone(rig, bridge, prose(size * MEGABYTE), connections=1)
+            yield f"{size} MB result at one connection, {transport}", CPU, cost
+        peak = megabytes(bridge, "VmHWM") - before
+        yield f"Peak memory for the 20 MB, {transport}", "MB", {BRIDGE: peak}
+
+
+@scenario
+async def shapes(rig):
+    text, records = payloads.prose(MEGABYTE), payloads.records(10_000)
+    progress = {"meta": {"progressToken": 1}}
+    works = {
+        "1 MB of text as an argument": Work.call("length", {"value": text}, f"length {len(text)}"),
+        "10,000 records as an argument": Work.call("length", {"value": records}, "length 10000"),
+        "10,000 records as a result": Work.call("records", {"size": 10_000}, records),
+    }
+    contenders = await rig.contenders(await rig.upstream())
+    for name, work in works.items():
+        yield name, CPU, figures(await rig.compare(contenders, work, connections=4))
+    flood = Work.call(
+        "progress", {"steps": 1000}, {"progressToken": 1, "progress": 999}, **progress
+    )
+    yield (
+        "1,000 progress notifications",
+        CPU,
+        await alone(rig, contenders[BRIDGE], flood, connections=4),
+    )
+    rig.close()
+    contenders = await rig.contenders(await rig.upstream(tools=2000))
+    listing = Work.request("tools/list", {}, "tool_1999")
+    yield "List of 2,000 tools", CPU, figures(await rig.compare(contenders, listing, connections=4))
+
+
+@scenario
+async def other_upstreams(rig):
+    legacy_call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    legacy_headers = {"Content-Type": "application/json", "Mcp-Session-Id": "the-clients-own"}
+
+    def from_legacy_client(work):
+        params = {**json.loads(work.body)["params"], "_meta": {}}
+        body = json.dumps({**legacy_call, "params": params}).encode()
+        return Work(body, legacy_headers, work.expected)
+
+    stdio = await rig.bridge("--", *UPSTREAM, "stdio", 0)
+    modern = await rig.bridge((await rig.upstream(kind="modern")).url)
+    legacy = await rig.bridge((await rig.upstream()).url, "--legacy-clients")
+    for name, work in {"Small call": SMALL, "1 MB result": prose(MEGABYTE)}.items():
+        yield f"{name}, stdio", CPU, await alone(rig, stdio, work)
+        yield f"{name}, modern upstream", CPU, await alone(rig, modern, work)
+        yield f"{name}, legacy client", CPU, await alone(rig, legacy, from_legacy_client(work))
+
+
+async def _repeated(rig, bridges, operation):
+    return figures(await rig.in_turns({BRIDGE: lambda: repeat(bridges, operation, rig.seconds)}))
+
+
+@scenario
+async def replicas(rig):
+    upstream, env, bridges = await rig.upstream(), {"MCP_BRIDGE_SECRET": secrets.token_hex(32)}, []
+    for port in (free_port(), free_port()):
+        address = ["--advertise-url", f"http://127.0.0.1:{port}"]
+        bridges.append(await rig.bridge(upstream.url, *address, port=port, env=env))
+    owner, other = (Client(rig.http, each.url) for each in bridges)
+
+    async def exchange():
+        retry = (await owner.call("ask")).retry_with(accept("Ada"))
+        assert (await other.call("ask", retry=retry)).text == "hello Ada"
+
+    yield "Forwarding a retry", CPU, await _repeated(rig, bridges[1:], exchange)
+
+
+@scenario
+async def tasks(rig):
+    bridge = await rig.bridge((await rig.upstream()).url, "--task-after", 0.1)
+    for who, headers in {"local caller": {}, "caller with a token": bearer("a")}.items():
+        task_id = (await Client(rig.http, bridge.url, TASKS, headers).call("sleep")).result[
+            "taskId"
+        ]
+        meta = {"io.modelcontextprotocol/clientCapabilities": TASKS}
+        poll = Work.request("tasks/get", {"taskId": task_id}, "working", meta=meta, headers=headers)
+        yield f"Task poll, {who}", CPU, await alone(rig, bridge, poll)
+
+
+@scenario
+async def cold_callers(rig):
+    for transport, path in TRANSPORTS.items():
+        bridge = await rig.bridge((await rig.upstream(path)).url)
+        client, tokens = Client(rig.http, bridge.url), itertools.count()
+
+        async def first_call(client=client, tokens=tokens):
+            response = await client.call("echo", {"text": "hi"}, headers=bearer(next(tokens)))
+            assert response.text == "hi"
+
+        yield (
+            f"A new caller's first call, {transport}",
+            CPU,
+            await _repeated(rig, [bridge], first_call),
+        )
+
+
+@scenario
+async def start_up(rig):
+    upstream = await rig.upstream()
+
+    async def until_first_result(name):
+        started = perf_counter()
+        process = await rig.contender(name, upstream)
+        assert (await Client(rig.http, process.url).call("echo", {"text": "hi"})).text == "hi"
+        elapsed = perf_counter() - started
+        await asyncio.to_thread(process.kill)
+        return elapsed * 1000
+
+    times = {
+        name: [await until_first_result(name) for _ in range(5)] for name in (BRIDGE, *rig.peers)
+    }
+    yield (
+        "From start to the first result",
+        "ms",
+        {n: statistics.median(t) for n, t in times.items()},
+    )
