@@ -6,7 +6,6 @@ them behind a mask and `encode` restores them, so everything that leaves must pa
 
 import re
 import secrets
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,8 +26,6 @@ _MASK = b"\x7f" + secrets.token_hex(12).encode()
 _SURROGATE_ESCAPES = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(d[89a-f][0-9a-f]{2}))", re.IGNORECASE
 )
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _encode = msgspec.json.Encoder().encode
 
 
@@ -86,14 +83,3 @@ def raw(value: object) -> Raw:
 def one_line(data: bytes) -> bytes:
     """Make JSON fit a line-based framing. A line break in JSON can only be white space."""
     return data.translate(None, b"\r\n") if 0x0A in data or 0x0D in data else data
-
-
-def nests_deeper_than(data: bytes, limit: int) -> bool:
-    """Measure valid JSON without building it."""
-    if len(data) <= 2 * limit:
-        return False
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = data.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    steps = b"".join(structure.split(b'"')[::2])
-    return max(accumulate(memoryview(steps).cast("b")), default=0) > limit

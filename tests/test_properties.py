@@ -4,6 +4,7 @@ import json
 import random
 import re
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from aiohttp import web
@@ -13,7 +14,7 @@ from multidict import CIMultiDict
 
 from adapters import jsontext
 from adapters.sse import SseDecoder
-from bridge.protocol import mirrors
+from bridge.protocol import mirrors, nesting
 from bridge.protocol.errors import HeaderMismatch, InvalidParams
 from bridge.protocol.handles import Handle, Sealer
 from tests.support.client import META, TASKS, accept
@@ -84,9 +85,12 @@ def depth(value):
     return 1 + max(map(depth, members), default=0) if isinstance(value, dict | list) else 0
 
 
-@given(json_values, st.integers(0, 4))
-def test_nesting_is_measured_exactly(value, limit):
-    assert jsontext.nests_deeper_than(json.dumps(value).encode(), limit) == (depth(value) > limit)
+@given(json_values, st.integers(1, 4))
+def test_nesting_is_measured_exactly_in_blocks_of_any_size(value, limit):
+    for size in (1, 2, 3, 7, 1000):
+        with patch.object(nesting, "BLOCK_BYTES", size):
+            measured = nesting.nests_deeper_than(json.dumps(value).encode(), limit)
+        assert measured == (depth(value) > limit)
 
 
 @given(

@@ -1,15 +1,14 @@
 """`mcp-bridge serve`: start, reload on SIGHUP, drain on SIGTERM."""
 
 import asyncio
-import gc
 import signal
 from collections.abc import Mapping
-from contextlib import suppress
 
 import structlog
 from yarl import URL
 
 from adapters.http import is_loopback
+from bridge.commands import runtime
 from bridge.commands.sources import Sources
 from bridge.config.checks import check_exposure
 from bridge.frontend.server import Bridge
@@ -23,7 +22,9 @@ async def serve(sources: Sources) -> None:
     process, upstreams = sources.read()
     _check(upstreams, process.host, sources)
     logs.configure(process.log_level, process.log_format)
-    _prepare_process()
+    runtime.raise_file_limit()
+    runtime.tune_allocator()
+    collecting = asyncio.create_task(runtime.collect_garbage())
     bridge = Bridge(process, is_fleet=sources.config is not None)
     stopping = stop_signal()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, bridge, sources, stopping)
@@ -35,6 +36,7 @@ async def serve(sources: Sources) -> None:
         log.info("draining", seconds=process.drain_timeout)
     finally:
         await bridge.close()
+        collecting.cancel()
     log.info("stopped")
 
 
@@ -52,18 +54,6 @@ def _check(upstreams: Mapping[str, UpstreamSettings], host: str, sources: Source
         except SettingsError as error:
             place = f"{sources.config}: {name}: " if sources.config else ""
             raise SettingsError(f"{place}{error}") from None
-
-
-def _prepare_process() -> None:
-    import resource
-
-    # Each session, call and listener holds a socket, and the usual soft limit is 1,024.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    # Calls in flight look like survivors, so the default thresholds collect far too often.
-    gc.freeze()
-    gc.set_threshold(20_000, 10, 10)
 
 
 def _announce(bridge: Bridge, upstreams: Mapping[str, UpstreamSettings]) -> None:

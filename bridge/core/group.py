@@ -68,7 +68,7 @@ class SessionGroup:
         async def attempt() -> T:
             home = self._home()
             await home.ready()
-            home.used_at = monotonic()
+            self.pool.session_used(home)
             return await work(home)
 
         return await once_more_if_gone(attempt)

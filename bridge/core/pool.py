@@ -5,7 +5,10 @@
 """
 
 import asyncio
-from collections.abc import Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Container, Hashable
+from itertools import islice
+from time import monotonic
 
 from cachetools import LRUCache
 
@@ -30,7 +33,8 @@ class Pool:
         self.dialer = Dialer(settings)
         self.habits = Habits()
         self.background = Background()
-        self.sessions: set[PooledSession] = set()
+        #: In the order of eviction.
+        self.sessions: OrderedDict[PooledSession, None] = OrderedDict()
         self._by_account: dict[Hashable, set[PooledSession]] = {}
         self._groups: dict[Identity, dict[bytes, SessionGroup]] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -86,20 +90,20 @@ class Pool:
         account = group.account
         self._make_room(account)
         session = PooledSession(group, group.caller.standing_headers)
-        self.sessions.add(session)
+        self.sessions[session] = None
         self._by_account.setdefault(account, set()).add(session)
         return session
 
     def _make_room(self, account: Hashable) -> None:
         own, limit = self._by_account.get(account, ()), self.settings.max_sessions_per_caller
         if len(own) >= limit:
-            if not (idle := _idle(own)):
+            if not (idle := self._idle(1, among=own)):
                 option = "--max-sessions-per-caller"
                 raise OverLimit("sessions for one caller", option, limit, status=429)
             self._evict(idle[0])
         excess = len(self.sessions) - self.settings.max_sessions
         if excess >= 0:
-            if len(idle := _idle(self.sessions)) <= excess:
+            if len(idle := self._idle(excess + 1, among=self.sessions)) <= excess:
                 raise OverLimit("upstream sessions", "--max-sessions", self.settings.max_sessions)
             # Otherwise only after the handshake, so that bad credentials evict nobody.
             if not self.dialer.checks_credentials:
@@ -116,8 +120,18 @@ class Pool:
         if session_id := session.legacy.transport.session_id:
             self._open_ids.add(session_id)
         if len(self.sessions) > self.settings.max_sessions:
-            for idle in _idle(self.sessions - {session})[:1]:
-                self._evict(idle)
+            for idle in self._idle(1, among=self.sessions):
+                if idle is not session:
+                    self._evict(idle)
+
+    def session_used(self, session: PooledSession) -> None:
+        """Spares go first, since they hold no state that a caller counts on."""
+        session.used_at = monotonic()
+        if session in self.sessions:
+            self.sessions.move_to_end(session, last=session is session.group.home)
+
+    def _idle(self, most: int, among: Container[PooledSession]) -> list[PooledSession]:
+        return list(islice((s for s in self.sessions if s in among and _is_idle(s)), most))
 
     def owns_session_id(self, session_id: str) -> bool:
         return session_id in self._open_ids or session_id in self._closed_ids
@@ -129,7 +143,7 @@ class Pool:
     def close_session(self, session: PooledSession) -> None:
         if session not in self.sessions:
             return
-        self.sessions.remove(session)
+        del self.sessions[session]
         account = session.group.account
         self._by_account[account].remove(session)
         if not self._by_account[account]:
@@ -169,9 +183,3 @@ class Pool:
 def _is_idle(session: PooledSession) -> bool:
     in_use = session.calls or (session is session.group.home and session.group.users)
     return session.is_open and not in_use
-
-
-def _idle(sessions: Iterable[PooledSession]) -> list[PooledSession]:
-    """In the order of eviction: spares hold no state that a caller counts on."""
-    idle = filter(_is_idle, sessions)
-    return sorted(idle, key=lambda session: (session is session.group.home, session.used_at))

@@ -98,7 +98,7 @@ class PooledSession:
 
     def leave(self, call: Call, token: int, *, succeeded: bool) -> None:
         del self.calls[b"%d" % token]
-        self.used_at = monotonic()
+        self.group.pool.session_used(self)
         self.roots.call_ended(call)
         if self._contends(call):
             self._carry_out(self.floor.leave(call.runner, succeeded=succeeded, now=self.used_at))

@@ -63,6 +63,8 @@ class Endpoint:
             except Exception as error:
                 if not isinstance(error, Fault | UpstreamError):
                     log.error("request crashed", upstream=self.upstream.name, exc_info=error)
+                # Their frames hold the body, in a cycle that only the collector would free.
+                error.__traceback__ = error.__context__ = None
                 record.fault = fault = as_fault(error)
                 record.outcome = fault.outcome
                 reply.headers.extend(self._discovery.challenges(http, fault.headers))

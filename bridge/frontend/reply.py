@@ -1,7 +1,7 @@
 """One HTTP exchange with a client: its body, and a reply that is JSON until it must be a stream."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 
 from aiohttp import web
 from msgspec import Raw
@@ -17,7 +17,8 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache, no-transform",
     "X-Accel-Buffering": "no",
 }
-_FITS_SOCKET_BUFFER = 64 << 10
+_NEVER_BLOCKS = 32 << 10  # below the size at which an empty transport pauses
+_SLICE_BYTES = 1 << 20  # aiohttp copies what it frames as a chunk
 
 
 class ClientGone(Exception):
@@ -73,17 +74,15 @@ class Reply:
     def is_streaming(self) -> bool:
         return self._stream is not None
 
-    async def open_stream(self, status: int = 200, *, events: bool = True) -> web.StreamResponse:
+    async def open_stream(self) -> web.StreamResponse:
         if self._stream is None:
-            if events:
-                self.headers.update(_STREAM_HEADERS)
-            self._stream = web.StreamResponse(status=status, headers=self.headers)
-            await self._in_time(self._stream.prepare(self.http))
+            self.headers.update(_STREAM_HEADERS)
+            self._stream = web.StreamResponse(headers=self.headers)
+            await self._write(self._stream, b"")
         return self._stream
 
     async def write(self, data: bytes) -> None:
-        stream = self._stream if self._stream is not None else await self.open_stream()
-        await self._in_time(stream.write(data))
+        await self._write(await self.open_stream(), data)
 
     async def send(self, messages: Iterable[bytes]) -> None:
         await self.write(b"".join(part for message in messages for part in _event(message)))
@@ -91,10 +90,17 @@ class Reply:
     async def keep_alive(self) -> None:
         await self.write(b": keep-alive\n\n")
 
-    async def _in_time(self, writing: Awaitable[object]) -> None:
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        """aiohttp would wait for a slow reader for ever. A timer costs more than a small write."""
+        transport = self.http.transport
         try:
+            await response.prepare(self.http)
+            if len(data) < _NEVER_BLOCKS and transport and not transport.get_write_buffer_size():
+                await response.write(data)
+                return
             async with asyncio.timeout(self._settings.client_timeout):
-                await writing
+                for start in range(0, len(data), _SLICE_BYTES):
+                    await response.write(memoryview(data)[start : start + _SLICE_BYTES])
         except (TimeoutError, ConnectionError):
             self.abort()
             raise ClientGone from None
@@ -108,10 +114,12 @@ class Reply:
             await self.send([body])
             return self._stream
         self.headers.setdefault("Content-Type", "application/json")
-        response = web.Response(body=body, status=status, headers=self.headers)
-        if len(body) > _FITS_SOCKET_BUFFER:  # aiohttp would wait for a slow reader for ever
-            await self._in_time(response.prepare(self.http))
-            await self._in_time(response.write_eof())
+        if len(body) < _NEVER_BLOCKS:
+            return web.Response(body=body, status=status, headers=self.headers)
+        # An idle connection keeps its last response, which therefore must not hold the body.
+        response = web.StreamResponse(status=status, headers=self.headers)
+        response.content_length = len(body)
+        await self._write(response, body)
         return response
 
     def empty(self, status: int) -> web.Response:

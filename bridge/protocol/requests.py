@@ -37,6 +37,7 @@ from bridge.protocol.errors import (
     OverLimit,
     UnsupportedVersion,
 )
+from bridge.protocol.nesting import nests_deeper_than
 
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 CAN_CARRY_QUESTIONS = frozenset({"tools/call", "prompts/get", "resources/read"})
@@ -152,7 +153,7 @@ def read_message(body: bytes, max_nesting: int) -> Message | None:
         raise BadRequest(f"The body is no JSON-RPC message: {error}") from None
     except (BadJson, UnicodeError) as error:
         raise BadRequest(f"The body is not UTF-8 JSON: {error}", code=PARSE_ERROR) from None
-    if too_deep or jsontext.nests_deeper_than(body, max_nesting):
+    if too_deep or nests_deeper_than(body, max_nesting):
         raise OverLimit("levels of nesting", "--max-nesting", max_nesting, status=400)
     return message if isinstance(message, Message) else None
 

@@ -1,0 +1,40 @@
+"""How deep valid JSON nests, measured without building it and in constant memory."""
+
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+
+BLOCK_BYTES = 64 << 10
+
+_DOWN = 1
+_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, +1 and -1
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_MISLEADING_ESCAPES = re.compile(rb'\\[\\"]')
+
+
+def nests_deeper_than(data: bytes, limit: int) -> bool:
+    if len(data) <= 2 * limit:
+        return False
+    depth = 0
+    for steps in _steps_outside_strings(data):
+        for start in range(0, len(steps), limit):
+            run = steps[start : start + limit]
+            downs, room = run.count(_DOWN), limit - depth
+            if downs > room and max(accumulate(memoryview(run).cast("b"))) > room:
+                return True
+            depth += 2 * downs - len(run)
+    return False
+
+
+def _steps_outside_strings(data: bytes) -> Iterator[bytes]:
+    start = in_string = 0
+    while block := data[start : start + BLOCK_BYTES]:
+        start += BLOCK_BYTES
+        if b"\\" in block:
+            block = _MISLEADING_ESCAPES.sub(b"", block)
+            start += block.endswith(b"\\")  # what it escapes lies in the next block
+        if in_string and b'"' not in block:
+            continue
+        pieces = block.translate(_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        yield b"".join(pieces[in_string::2])
+        in_string = (in_string + len(pieces) - 1) % 2
