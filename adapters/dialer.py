@@ -7,6 +7,7 @@ servers. A 401 or an outage proves nothing, so neither changes what is remembere
 import asyncio
 import re
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -19,7 +20,7 @@ from adapters.errors import (
     UpstreamError,
     UpstreamIsModern,
 )
-from adapters.http import Headers, HttpOrigin, chunks, failure_of, media_type, read_body
+from adapters.http import Headers, HttpOrigin, failure_of
 from adapters.http_sse import HttpSseTransport
 from adapters.http_transport import EVENT_STREAM
 from adapters.jsontext import ANY, Buffer, Members, encode, peek
@@ -177,13 +178,14 @@ class Dialer:
         meta = {PROTOCOL_VERSION: MODERN_VERSION, CLIENT_INFO: BRIDGE_INFO, CLIENT_CAPABILITIES: {}}
         body = encode_request(0, method, {**params, "_meta": meta})
         limit = self.settings.max_message_bytes
-        async with await self.origin.request("POST", self.origin.url, headers, body) as response:
+        response = await self.origin.request("POST", self.origin.url, headers, body)
+        with closing(response):
             if response.status != 200:
                 raise await failure_of(response)
-            if media_type(response) != EVENT_STREAM:
-                return _result_in(await read_body(response, limit))
+            if response.media_type != EVENT_STREAM:
+                return _result_in(await response.read_body(limit))
             decoder = SseDecoder(limit)
-            async for chunk in chunks(response):
+            while chunk := await response.read_chunk():
                 for _, data in decoder.feed(chunk):
                     if result := _result_in(data):
                         return result

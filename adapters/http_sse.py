@@ -6,11 +6,11 @@ The stream is the session. When it closes, the session is dead.
 import asyncio
 from collections.abc import Sequence
 
-from aiohttp import ClientResponse
 from yarl import URL
 
+from adapters.connections import Response
 from adapters.errors import HandshakeFailed, Rejected, UpstreamError
-from adapters.http import Headers, HttpOrigin, read_body, read_chunk
+from adapters.http import Headers, HttpOrigin
 from adapters.http_transport import HttpTransport
 from adapters.sse import Event, SseDecoder
 from adapters.transport import Exchange
@@ -35,7 +35,7 @@ def message_endpoint(origin: HttpOrigin, stream_url: URL, announced: bytes) -> U
 class HttpSseTransport(HttpTransport):
     name = "sse"
     _endpoint: URL
-    _stream: ClientResponse | None = None
+    _stream: Response | None = None
 
     async def connect(self) -> None:
         origin = self._origin
@@ -44,7 +44,7 @@ class HttpSseTransport(HttpTransport):
         events: list[Event] = []
         try:
             async with asyncio.timeout(_ENDPOINT_SECONDS):
-                while not events and (chunk := await read_chunk(self._stream)):
+                while not events and (chunk := await self._stream.read_chunk()):
                     events = [event for event in decoder.feed(chunk) if event[0] == b"endpoint"]
         except TimeoutError:
             pass
@@ -53,9 +53,9 @@ class HttpSseTransport(HttpTransport):
         self._endpoint = message_endpoint(origin, self._stream.url, bytes(events[0][1]))
         self._receiver.background.spawn(self._read(self._stream, decoder))
 
-    async def _read(self, stream: ClientResponse, decoder: SseDecoder) -> None:
+    async def _read(self, stream: Response, decoder: SseDecoder) -> None:
         try:
-            while chunk := await read_chunk(stream):
+            while chunk := await stream.read_chunk():
                 self._deliver(decoder.feed(chunk))
             raise UpstreamError("the server closed the session's event stream")
         except UpstreamError as error:
@@ -77,7 +77,8 @@ class HttpSseTransport(HttpTransport):
                 ) from None
             raise
         self._endpoint = response.url
-        await read_body(response, self._limit)  # an unread "Accepted" would cost the connection
+        if not response.content.is_eof():  # its connection is free once "Accepted" has arrived
+            await response.read_body(self._limit)
 
     async def close(self, *, calls_may_be_running: bool) -> None:
         if self._stream is not None:

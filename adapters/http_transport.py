@@ -2,10 +2,11 @@
 
 import re
 
-from aiohttp import ClientResponse, CookieJar
+from aiohttp import CookieJar
 from multidict import CIMultiDict
 from yarl import URL
 
+from adapters.connections import Response
 from adapters.errors import Rejected, SessionGone, Unreachable, UpstreamError
 from adapters.http import HttpOrigin, failure_of
 from adapters.jsontext import peek
@@ -32,8 +33,8 @@ class HttpTransport(Transport):
         self._version = version
 
     async def _request(
-        self, method: str, url: URL, headers: CIMultiDict[str], body: bytes | None = None
-    ) -> ClientResponse:
+        self, method: str, url: URL, headers: CIMultiDict[str], body: bytes = b""
+    ) -> Response:
         """Return a successful response, or raise what the failure proves."""
         if self._version:
             headers["MCP-Protocol-Version"] = self._version
@@ -44,12 +45,14 @@ class HttpTransport(Transport):
             # A load balancer's affinity cookie must follow this session, and no other.
             if self._cookies is None:
                 self._cookies = CookieJar(unsafe=True, quote_cookie=False)
-            self._cookies.update_cookies(response.cookies, response.url)
+            self._cookies.update_cookies_from_headers(
+                response.headers.getall("Set-Cookie"), response.url
+            )
         if response.status >= 300:
             raise await failure_of(response)
         return response
 
-    async def _post(self, url: URL, headers: CIMultiDict[str], body: bytes) -> ClientResponse:
+    async def _post(self, url: URL, headers: CIMultiDict[str], body: bytes) -> Response:
         headers["Content-Type"] = "application/json"
         headers["Accept"] = "application/json, text/event-stream"
         try:
@@ -60,10 +63,10 @@ class HttpTransport(Transport):
                 raise SessionGone(f"the session is gone: {error}") from None
             raise
 
-    async def _open_stream(self, url: URL, headers: CIMultiDict[str]) -> ClientResponse:
+    async def _open_stream(self, url: URL, headers: CIMultiDict[str]) -> Response:
         headers["Accept"] = EVENT_STREAM
         response = await self._request("GET", url, headers)
-        if response.content_type != EVENT_STREAM:
+        if response.media_type != EVENT_STREAM:
             response.close()
             raise Rejected("the server answered GET with no event stream", 405, b"")
         return response

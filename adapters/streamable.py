@@ -4,12 +4,12 @@ import asyncio
 from contextlib import suppress
 from time import monotonic
 
-from aiohttp import ClientResponse
 from multidict import CIMultiDict
 
 from adapters.background import backoff
+from adapters.connections import Response
 from adapters.errors import Denied, MessageTooLarge, Rejected, UpstreamError
-from adapters.http import Headers, HttpOrigin, media_type, read_body, read_chunk
+from adapters.http import Headers, HttpOrigin
 from adapters.http_transport import EVENT_STREAM, HttpTransport, blames_session
 from adapters.messages import NEWEST_LEGACY_VERSION
 from adapters.sse import SseDecoder
@@ -52,28 +52,26 @@ class StreamableTransport(HttpTransport):
             self.session_id = self.session_id or response.headers.get("Mcp-Session-Id")
         if exchange is None or response.status == 202:
             self._finish(response, SseDecoder(self._limit))
-        elif media_type(response) == EVENT_STREAM:
+        elif response.media_type == EVENT_STREAM:
             await self._read_reply(response, headers, exchange)
         else:
-            self._receiver.receive(await read_body(response, self._limit), exchange)
+            self._receiver.receive(await response.read_body(self._limit), exchange)
             if not exchange.reply.done():
                 raise UpstreamError("the server's reply held no answer to the request")
 
-    async def _read_reply(
-        self, response: ClientResponse, headers: Headers, exchange: Exchange
-    ) -> None:
+    async def _read_reply(self, response: Response, headers: Headers, exchange: Exchange) -> None:
         decoder = SseDecoder(self._limit)
         await self._read(response, decoder, exchange)
         if not exchange.reply.done():
             await self._resume(decoder, headers, exchange)
 
     async def _read(
-        self, response: ClientResponse, decoder: SseDecoder, exchange: Exchange | None
+        self, response: Response, decoder: SseDecoder, exchange: Exchange | None
     ) -> None:
         """Read until the stream ends or breaks, or `exchange` gets its answer."""
         answered = False
         try:
-            while not answered and (chunk := await read_chunk(response)):
+            while not answered and (chunk := await response.read_chunk()):
                 for kind, data in decoder.feed(chunk):
                     if kind == b"message":
                         self._receiver.receive(data, exchange)
@@ -88,12 +86,13 @@ class StreamableTransport(HttpTransport):
             else:
                 response.close()
 
-    def _finish(self, response: ClientResponse, decoder: SseDecoder) -> None:
+    def _finish(self, response: Response, decoder: SseDecoder) -> None:
         """Read a reply's tail aside: that saves the connection, and any late notification."""
         if not response.content.at_eof():
-            self._receiver.background.spawn(self._read_tail(response, decoder))
+            reading = self._receiver.background.spawn(self._read_tail(response, decoder))
+            reading.add_done_callback(lambda _: response.close())  # even if it never starts
 
-    async def _read_tail(self, response: ClientResponse, decoder: SseDecoder) -> None:
+    async def _read_tail(self, response: Response, decoder: SseDecoder) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_TAIL_SECONDS):
                 await self._read(response, decoder, None)
@@ -156,7 +155,8 @@ class StreamableTransport(HttpTransport):
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(_DELETE_SECONDS):
                     headers = self._headers(self._receiver.headers)
-                    await read_body(await self._request("DELETE", self._url, headers), self._limit)
+                    response = await self._request("DELETE", self._url, headers)
+                    await response.read_body(self._limit)
 
     def _delete_is_safe(self, calls_may_be_running: bool) -> bool:
         """Python's `mcp` fails as a whole on any DELETE up to 1.9, and mid-call in 1.10."""

@@ -135,7 +135,7 @@ class Endpoint:
             [(n, http.headers[n]) for n in named if n in http.headers], lend=False
         )
         url = origin.url.origin().join(http.rel_url)
-        body = await reply.read_body() or None
+        body = await reply.read_body()
         with self.upstream.quotas.calls.held(((), http.remote)):
             relay = await Relay.start(
                 origin, self._settings, http.method, url, headers, body, follow_redirects=False

@@ -11,7 +11,7 @@ from cachetools import TLRUCache
 from yarl import URL
 
 from adapters.errors import UpstreamError
-from adapters.http import HttpOrigin, read_body
+from adapters.http import HttpOrigin
 from adapters.jsontext import ANY, peek
 from adapters.settings import ConnectionSettings
 from bridge.protocol.errors import Unauthorized, Unavailable
@@ -121,5 +121,5 @@ class JwtVerifier:
 
     async def _get(self, url: URL) -> dict[str, Any]:
         response = await self._origin.request("GET", url, self._origin.headers(()))
-        document = peek(await read_body(response, _MAX_DOCUMENT_BYTES), ANY)
+        document = peek(await response.read_body(_MAX_DOCUMENT_BYTES), ANY)
         return document if response.status == 200 and isinstance(document, dict) else {}

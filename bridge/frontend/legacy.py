@@ -70,17 +70,17 @@ class LegacyClients:
 
     async def delete(self, caller: Caller, reply: Reply) -> web.StreamResponse:
         with self._upstream.quotas.calls.held(caller.account):
-            return await self._pass(self._origin.url, None, caller, reply)
+            return await self._pass(self._origin.url, b"", caller, reply)
 
     async def get(self, caller: Caller, reply: Reply) -> web.StreamResponse:
         self._upstream.refuse_if_draining()
         with self._upstream.quotas.listeners.held(caller.account):
             if "Mcp-Session-Id" in reply.http.headers:
-                return await self._pass(self._origin.url, None, caller, reply)
+                return await self._pass(self._origin.url, b"", caller, reply)
             return await self._pass_2024_stream(caller, reply)
 
     async def _pass(
-        self, url: URL, body: bytes | None, caller: Caller, reply: Reply
+        self, url: URL, body: bytes, caller: Caller, reply: Reply
     ) -> web.StreamResponse:
         with await self._start(url, body, caller, reply.http) as relay:
             return await relay.pass_bytes(reply, self._headers_of(relay, reply))
@@ -95,7 +95,7 @@ class LegacyClients:
             sealed = self._upstream.issuer.seal("endpoint", endpoint.raw_path_qs)
             return event[0], bytearray(f"{own_path}?{ENDPOINT_PARAMETER}={sealed}".encode())
 
-        with await self._start(self._origin.url, None, caller, reply.http) as relay:
+        with await self._start(self._origin.url, b"", caller, reply.http) as relay:
             self.open_2024_streams += 1
             try:
                 headers = self._headers_of(relay, reply)
@@ -107,9 +107,7 @@ class LegacyClients:
             finally:
                 self.open_2024_streams -= 1
 
-    async def _start(
-        self, url: URL, body: bytes | None, caller: Caller, http: web.BaseRequest
-    ) -> Relay:
+    async def _start(self, url: URL, body: bytes, caller: Caller, http: web.BaseRequest) -> Relay:
         headers = request_headers(self._origin, http, caller)
         if self._upstream.pool.owns_session_id(headers.get("Mcp-Session-Id", "").strip()):
             raise BadRequest("Session not found", status=404)

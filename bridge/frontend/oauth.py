@@ -9,7 +9,7 @@ from aiohttp import web
 from yarl import URL
 
 from adapters.errors import Unreachable
-from adapters.http import HttpOrigin, read_body
+from adapters.http import HttpOrigin
 from adapters.jsontext import MEMBERS, peek
 from bridge.protocol.errors import BadRequest
 from bridge.settings import UpstreamSettings
@@ -102,7 +102,7 @@ class Discovery:
         places = [self._announced, *(origin.url.with_path(RESOURCE_METADATA + p) for p in paths)]
         for url in filter(None, dict.fromkeys(places)):
             response = await origin.request("GET", url, origin.headers((), lend=False))
-            document = peek(await read_body(response, _MAX_METADATA_BYTES), MEMBERS)
+            document = peek(await response.read_body(_MAX_METADATA_BYTES), MEMBERS)
             if response.status == 200 and document and "resource" in document:
                 return dict(document)
         return None

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from aiohttp import ClientResponse, web
+from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from adapters.connections import Response
 from adapters.errors import UpstreamError, UpstreamTimeout
-from adapters.http import HttpOrigin, media_type, read_body, read_chunk
+from adapters.http import HttpOrigin
 from adapters.http_transport import EVENT_STREAM
 from adapters.jsontext import one_line
 from adapters.sse import Event, SseDecoder
@@ -25,7 +26,7 @@ def request_headers(origin: HttpOrigin, http: web.BaseRequest, caller: Caller) -
     return headers
 
 
-def response_headers(response: ClientResponse) -> list[tuple[str, str]]:
+def response_headers(response: Response) -> list[tuple[str, str]]:
     """Which origins may read a reply is the bridge's decision."""
     return [
         (name, value)
@@ -34,14 +35,14 @@ def response_headers(response: ClientResponse) -> list[tuple[str, str]]:
     ]
 
 
-def is_event_stream(response: ClientResponse) -> bool:
-    return response.status == 200 and media_type(response) == EVENT_STREAM
+def is_event_stream(response: Response) -> bool:
+    return response.status == 200 and response.media_type == EVENT_STREAM
 
 
 class Relay:
     """One upstream response on its way to a client. Use it as a context manager."""
 
-    def __init__(self, response: ClientResponse, body: bytes | None, limit: int) -> None:
+    def __init__(self, response: Response, body: bytes | None, limit: int) -> None:
         self.response = response
         #: None for an event stream.
         self.body = body
@@ -55,7 +56,7 @@ class Relay:
         method: str,
         url: URL,
         headers: CIMultiDict[str],
-        body: bytes | None,
+        body: bytes,
         *,
         follow_redirects: bool = True,
     ) -> "Relay":
@@ -65,7 +66,7 @@ class Relay:
                 response = await origin.request(
                     method, url, headers, body, follow_redirects=follow_redirects
                 )
-                whole = None if is_event_stream(response) else await read_body(response, limit)
+                whole = None if is_event_stream(response) else await response.read_body(limit)
         except TimeoutError:
             raise UpstreamTimeout("the server did not answer within --call-timeout") from None
         return cls(response, whole, limit)
@@ -85,7 +86,7 @@ class Relay:
             return await self._pass_whole(reply, self.body)
         stream = await reply.open_stream()
         try:
-            while chunk := await read_chunk(self.response):
+            while chunk := await self.response.read_chunk():
                 await reply.write(chunk)
         except UpstreamError:
             reply.abort()
@@ -103,7 +104,7 @@ class Relay:
             return await self._pass_whole(reply, self.body)
         decoder = SseDecoder(self._limit)
         stream = await reply.open_stream()
-        while chunk := await read_chunk(self.response):
+        while chunk := await self.response.read_chunk():
             events = decoder.feed(chunk)
             if events:
                 await reply.write(b"".join(map(_frame, map(edit, events) if edit else events)))

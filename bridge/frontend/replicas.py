@@ -8,7 +8,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from adapters.errors import NotRun, UpstreamError
-from adapters.http import HttpOrigin, chunks
+from adapters.http import HttpOrigin
 from adapters.jsontext import peek
 from adapters.messages import MESSAGE, encode_request
 from adapters.settings import ConnectionSettings
@@ -91,7 +91,7 @@ class Replicas:
         decoder = SseDecoder(2 * settings.max_message_bytes)
         try:
             with await self._start(address, body, reply.http, settings) as relay:
-                async for chunk in chunks(relay.response):
+                while chunk := await relay.response.read_chunk():
                     for _, data in decoder.feed(chunk):
                         message = peek(data, MESSAGE)
                         if message and message.method == TASK_STATUS:

@@ -1,5 +1,6 @@
 """structlog to stderr: readable on a terminal, one JSON object a line elsewhere."""
 
+import asyncio
 import logging
 import sys
 import traceback
@@ -44,6 +45,29 @@ def _for_terminal(_: Any, __: str, event: EventDict) -> EventDict:
     }
 
 
+class _JsonLines:
+    """Writes the routine lines of one turn of the event loop together, and others at once."""
+
+    def __init__(self) -> None:
+        self._lines: list[bytes] = []
+
+    def info(self, line: bytes) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._lines.append(line)
+
+    def warning(self, line: bytes) -> None:
+        self._lines.append(line)
+        self._flush()
+
+    debug, error = info, warning
+
+    def _flush(self) -> None:
+        lines, self._lines = self._lines, []
+        sys.stderr.buffer.write(b"\n".join([*lines, b""]))
+        sys.stderr.buffer.flush()
+
+
 class _LibraryRecords(logging.Handler):
     """aiohttp and asyncio quote raw requests and URLs, so only their record's kind is kept."""
 
@@ -60,7 +84,8 @@ def configure(level: str, style: str) -> None:
         processors: list[Any] = [_stamp, _for_terminal, renderer]
         factory: Any = structlog.WriteLoggerFactory(sys.stderr)
     else:
-        processors, factory = [_stamp, _as_json], structlog.BytesLoggerFactory(sys.stderr.buffer)
+        lines = _JsonLines()
+        processors, factory = [_stamp, _as_json], lambda: lines
     structlog.configure(
         processors=processors,
         logger_factory=factory,
