@@ -29,6 +29,8 @@ class StreamableTransport(HttpTransport):
     def __init__(self, receiver: Receiver, origin: HttpOrigin) -> None:
         super().__init__(receiver, origin)
         self._url = origin.url
+        #: Set while the standing stream is being opened: servers lose what they send meanwhile.
+        self._opening: asyncio.Event | None = None
 
     def _headers(self, forwarded: Headers) -> CIMultiDict[str]:
         headers = self._origin.headers(forwarded)
@@ -39,13 +41,23 @@ class StreamableTransport(HttpTransport):
     async def negotiated(self, version: str) -> None:
         await super().negotiated(version)
         self.has_state = self.session_id is not None
-        # Servers lose what they send before this stream is open, but some never answer the GET.
-        answered = asyncio.Event()
-        self._receiver.background.spawn(self._hold_standing_stream(answered))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(answered.wait(), _STANDING_STREAM_WAIT)
+        self._opening = asyncio.Event()
+        self._receiver.background.spawn(self._hold_standing_stream())
+
+    async def _await_standing_stream(self, opening: asyncio.Event) -> None:
+        try:
+            await asyncio.wait_for(opening.wait(), _STANDING_STREAM_WAIT)
+        except TimeoutError:  # some servers never answer the GET
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if self._opening is not None:
+            self._opening.set()
+            self._opening = None
 
     async def send(self, body: bytes, headers: Headers, exchange: Exchange | None = None) -> None:
+        if self._opening is not None:
+            await self._await_standing_stream(self._opening)
         response = await self._post(self._url, self._headers(headers), body)
         if self._version is None:
             self._url = response.url  # follow a redirect once, not on every call
@@ -124,7 +136,7 @@ class StreamableTransport(HttpTransport):
             retry_ms = decoder.retry_ms or retry_ms
         raise UpstreamError("the server's reply ended before the answer and could not be resumed")
 
-    async def _hold_standing_stream(self, answered: asyncio.Event) -> None:
+    async def _hold_standing_stream(self) -> None:
         """Reopen without Last-Event-ID: a resuming GET is refused, or left deaf, by some."""
         delays = backoff()
         was_open = False
@@ -132,13 +144,15 @@ class StreamableTransport(HttpTransport):
             started = monotonic()
             try:
                 stream = await self._open_stream(self._url, self._headers(self._receiver.headers))
-                if answered.is_set():
+                if was_open or self._opening is None:
                     self._receiver.missed_messages()
-                answered.set()
+                self._stop_waiting()
                 was_open = True
                 await self._read(stream, SseDecoder(self._limit), None)
+                if self.has_state:
+                    self._opening = asyncio.Event()
             except UpstreamError as error:
-                answered.set()
+                self._stop_waiting()
                 if was_open and blames_session(error):
                     self._receiver.expire()
                     return
@@ -148,7 +162,8 @@ class StreamableTransport(HttpTransport):
                     return
             if monotonic() - started > _STEADY_STREAM_SECONDS:
                 delays = backoff()
-            await asyncio.sleep(next(delays))
+            else:
+                await asyncio.sleep(next(delays))
 
     async def close(self, *, calls_may_be_running: bool) -> None:
         if self.session_id and self._delete_is_safe(calls_may_be_running):

@@ -162,6 +162,16 @@ async def test_the_standing_stream_is_optional(refusal, streamable, run_bridge):
     assert (await (await run_bridge(streamable.url)).client.converse("ask")).text == "Ada"
 
 
+async def test_no_question_is_lost_while_the_standing_stream_is_reopened(scripted, run_bridge):
+    server = await scripted(addressed=False)
+    client = (await run_bridge(server.url)).client
+    await client.call("echo")
+    once(server, "GET", lambda *_: asyncio.sleep(0.2))
+    server.session.send(None)
+    await eventually(lambda: len(server.seen("GET")) == 2)
+    assert (await asyncio.wait_for(client.converse("ask"), 10)).text == "Ada"
+
+
 async def test_plain_capabilities_are_tried_when_initialize_fails(server, client):
     initialize = server.methods["initialize"]
 

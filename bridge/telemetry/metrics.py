@@ -1,5 +1,6 @@
 """Prometheus metrics. Every label's values come from the configuration or from a fixed set."""
 
+import asyncio
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -74,3 +75,5 @@ class Levels(Collector):
             for name, levels in self._upstreams.items():
                 gauge.add_metric([name], levels[level])
             yield gauge
+        tasks = len(asyncio.all_tasks())
+        yield GaugeMetricFamily("mcp_bridge_event_loop_tasks", "Tasks of the event loop.", tasks)

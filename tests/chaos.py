@@ -1,0 +1,229 @@
+"""Mixed calls through the real command while the servers fail: python -m tests.chaos --help
+
+The seed fixes what each caller does and when faults strike. Their interleaving is the machine's.
+"""
+
+import asyncio
+import json
+import random
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+import click
+import psutil
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.client import ASKABLE, META, TASKS, Client, accept, bearer
+from tests.support.processes import bridge_process, free_port
+from tests.support.scripted import ScriptedServer
+
+MIX = {"plain": 70, "ask": 12, "repeat": 3, "cancel": 5, "abandon": 3, "task": 4, "listen": 3}
+CALLS_AT_ONCE_PER_CALLER = 2
+FAULTS = 20
+HANGING_SECONDS = 60
+LEVELS = ("calls", "sessions", "parked_calls", "listeners", "tasks", "event_loop_tasks")
+SHORT_TIMEOUTS = ["--idle-timeout", 3, "--parked-timeout", 3, "--task-ttl", 3, "--task-after", 0.1]
+# A server loses the question that it sends while its standing stream is broken.
+SHORT_TIMEOUTS += ["--call-timeout", 20]
+MEMORY_TOLERANCE = 1.2
+
+
+class Run:
+    """All that the server says names the caller whose token opened the session."""
+
+    def __init__(self, seed):
+        self.seed = seed
+        self.counts, self.runs = Counter(), Counter()
+
+    def server(self, transport):
+        server = ScriptedServer(transport, keeps_records=False)
+        server.tool(self.work)
+        server.tool(self.work, "ask")
+        return server
+
+    async def work(self, ctx):
+        caller, call = ctx.headers["Authorization"].split()[1], ctx.arguments["call"]
+        self.runs[call] += 1
+        owner = ctx.session.state.setdefault("owner", caller)
+        self.counts["misdelivered"] += owner != caller or not call.startswith(f"{caller}/")
+        ctx.progress(1, message=f"<{call}>")
+        ctx.notify("message", level="info", data=f"<{owner}/>")
+        ctx.session.notify("resources/updated", uri="note://a", title=f"<{owner}/>")
+        for _ in range(ctx.arguments["rounds"]):
+            self.counts["misdelivered"] += not (await ctx.elicit(f"<{call}>")).startswith(
+                f"{owner}/"
+            )
+        await asyncio.sleep(ctx.arguments["seconds"])
+        return f"<{call}>"
+
+    def inspect(self, body, call):
+        own = call.partition("/")[0]
+        for part in body.split(b"<")[1:]:
+            self.counts["misdelivered"] += not part.startswith(f"{own}/".encode())
+
+    def conclude(self, message, call):
+        result = message.get("result")
+        self.counts["completed" if result else "failed"] += 1
+        if result:
+            self.counts["misdelivered"] += result["content"][0]["text"] != f"<{call}>"
+        elif message["error"].get("data", {}).get("outcome") == "not_run":
+            self.counts["ran although reported unrun"] += self.runs[call]
+
+    async def call(self, client, kind, call, rng):
+        asks = kind in ("ask", "repeat", "abandon")
+        tool, rounds = ("ask", rng.randint(1, 2)) if asks else ("work", 0)
+        seconds = {"cancel": 1, "task": 0.2}.get(kind, 0)
+        arguments = {"call": call, "rounds": rounds, "seconds": seconds}
+        meta = {"progressToken": 0, META + "logLevel": "info"}
+        if kind == "task":
+            meta[META + "clientCapabilities"] = TASKS
+
+        async def send(retry=None):
+            response = await client.call(tool, arguments, retry, meta=meta, id=1)
+            self.inspect(response.body, call)
+            return response
+
+        if kind == "cancel":
+            with suppress(TimeoutError):
+                await asyncio.wait_for(send(), rng.uniform(0, 0.2))
+            return
+        response = await send()
+        while "requestState" in response.messages[-1].get("result", {}):
+            if kind == "abandon":
+                return
+            retry = response.retry_with(accept(call))
+            response, *_ = await asyncio.gather(
+                *(send(retry) for _ in range(1 + (kind == "repeat")))
+            )
+        last = response.messages[-1]
+        if task_id := last.get("result", {}).get("taskId"):
+            last = await self.finish_task(client.but(capabilities=TASKS), task_id)
+        self.conclude(last, call)
+
+    async def finish_task(self, client, task_id):
+        while True:
+            await asyncio.sleep(0.1)
+            message = (await client.task("get", task_id)).messages[-1]
+            if "error" in message:
+                return {"error": {}}  # the poll's error says nothing of the call
+            if message["result"]["status"] != "working":
+                return message["result"]
+
+    async def call_while_listening(self, client, call, rng):
+        wanted = {"notifications": {"resourceSubscriptions": ["note://a"]}}
+        async with client.stream("subscriptions/listen", wanted) as events:
+            await self.call(client, "plain", call, rng)
+            self.inspect(events.response.content.read_nowait(), call)
+
+    async def lane(self, client, name, calls):
+        rng = random.Random(f"{self.seed} {name}")
+        for number, kind in enumerate(rng.choices(list(MIX), MIX.values(), k=calls)):
+            try:
+                async with asyncio.timeout(HANGING_SECONDS):
+                    if kind == "listen":
+                        await self.call_while_listening(client, f"{name}/{number}", rng)
+                    else:
+                        await self.call(client, kind, f"{name}/{number}", rng)
+            except TimeoutError:
+                self.counts["hanging"] += 1
+            self.counts["calls"] += 1
+
+    async def strike(self, servers, total):
+        rng = random.Random(self.seed)
+        for due in sorted(rng.sample(range(total), FAULTS)):
+            while self.counts["calls"] < due:
+                await asyncio.sleep(0.01)
+            server = rng.choice(servers)
+            if rng.random() < 0.5:
+                self.counts["kills"] += 1
+                await server.stop()
+                await asyncio.sleep(rng.uniform(0, 0.3))
+                await server.start()
+            else:
+                self.counts["drops"] += 1
+                server.drop_connections()
+
+    async def load(self, clients, calls, phase):
+        lanes = [
+            (c, name, n) for name, c in clients.items() for n in range(CALLS_AT_ONCE_PER_CALLER)
+        ]
+        each = calls // len(lanes)
+        await asyncio.gather(*(self.lane(c, f"{name}/{phase}{n}", each) for c, name, n in lanes))
+
+
+async def at_rest(http, bridge, metrics_port, expected=None):
+    """The bridge's levels once they are as expected, or else after half a minute."""
+    process = psutil.Process(bridge.pid)
+    for _ in range(60):
+        async with http.get(f"http://127.0.0.1:{metrics_port}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        sums = {family.name: sum(sample.value for sample in family.samples) for family in families}
+        levels = {name: int(sums[f"mcp_bridge_{name}"]) for name in LEVELS}
+        levels["sockets"] = len(process.net_connections())
+        if expected in (None, levels):
+            break
+        await asyncio.sleep(0.5)
+    return levels, round(process.memory_info().rss / 1e6)
+
+
+async def chaos(calls, callers, seed):
+    """Two halves, each followed by a rest. The first shows the memory that such a load needs."""
+    run, metrics_port = Run(seed), free_port()
+    servers = {name: await run.server(name).start() for name in ("sse", "http")}
+    servers["unaddressed"] = await run.server("http").start()
+    servers["unaddressed"].addressed = False
+    with tempfile.TemporaryDirectory() as directory:
+        config = Path(directory, "fleet.json")
+        config.write_text(json.dumps({"servers": {n: {"url": s.url} for n, s in servers.items()}}))
+        bridge = bridge_process("--config", config, "--metrics-port", metrics_port, *SHORT_TIMEOUTS)
+        await bridge.start()
+    striking = asyncio.create_task(run.strike(list(servers.values()), calls))
+    try:
+        async with aiohttp.ClientSession(headers={"Connection": "close"}) as probe:
+            baseline, _ = await at_rest(probe, bridge, metrics_port)
+            urls, memory = [f"{bridge.origin}/{name}/mcp" for name in servers], []
+            for half in "ab":
+                async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+                    clients = {
+                        f"caller{n}": Client(http, urls[n % 3], ASKABLE, bearer(f"caller{n}"))
+                        for n in range(callers)
+                    }
+                    await run.load(clients, calls // 2, half)
+                levels, megabytes = await at_rest(probe, bridge, metrics_port, baseline)
+                memory.append(megabytes)
+    finally:
+        striking.cancel()
+        bridge.kill()
+        for server in servers.values():
+            await server.stop()
+    run.counts["run twice"] = sum(count > 1 for count in run.runs.values())
+    run.counts["stopped by --call-timeout"] = bridge.output.count("within --call-timeout")
+    run.counts["crashes"] = bridge.output.count(" crashed") + len(bridge.logged("library warning"))
+    return {**run.counts, "baseline": baseline, "at the end": levels, "MB at each rest": memory}
+
+
+def check(report):
+    faults = ("run twice", "misdelivered", "hanging", "ran although reported unrun", "crashes")
+    assert {name: report[name] for name in faults if report.get(name)} == {}
+    assert report["at the end"] == report["baseline"]
+    first, second = report["MB at each rest"]
+    assert second <= first * MEMORY_TOLERANCE
+    assert report["completed"] > report["failed"] > 0
+
+
+@click.command()
+@click.option("--calls", default=100_000)
+@click.option("--callers", default=200)
+@click.option("--seed", default=1)
+def main(calls, callers, seed):
+    report = uvloop.run(chaos(calls, callers, seed))
+    print(json.dumps(report, indent=2))
+    check(report)
+
+
+if __name__ == "__main__":
+    main()
