@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SDK_PEERS := $(addprefix .peers/mcp-,1.2.1 1.9.4 1.12.2 1.30.0)
 
-.PHONY: demo test interop deployment lint chaos bench
+.PHONY: demo test interop deployment image lint chaos bench
 
 demo: .venv/installed
 	$(BIN)/mcp-bridge demo
@@ -13,8 +13,11 @@ test: .venv/dev-installed $(SDK_PEERS)
 interop: .venv/dev-installed $(SDK_PEERS) tests/peers/node/node_modules
 	$(BIN)/pytest -m interop
 
-deployment: .venv/dev-installed
+deployment: .venv/dev-installed $(SDK_PEERS) .peers/kubernetes
 	$(BIN)/pytest -m deployment
+
+image: .venv/dev-installed $(SDK_PEERS)
+	$(BIN)/pytest -m image
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -45,6 +48,9 @@ endef
 # The older releases do not import with pydantic 2.14.
 .peers/mcp-%: | .venv/dev-installed
 	$(call install_peer,'mcp==$*' 'pydantic<2.14' uvicorn)
+
+.peers/kubernetes: | .venv/dev-installed
+	$(call install_peer,kubernetes-validate)
 
 .peers/fastmcp: | .venv/dev-installed
 	$(call install_peer,'fastmcp>=4' 'fastmcp<5' uvloop httptools)

@@ -17,7 +17,7 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.client import ASKABLE, META, TASKS, Client, accept, bearer
+from tests.support.client import ASKABLE, META, TASKS, Client, accept, bearer, eventually
 from tests.support.processes import bridge_process, free_port
 from tests.support.scripted import ScriptedServer
 
@@ -181,6 +181,8 @@ async def chaos(calls, callers, seed):
         config.write_text(json.dumps({"servers": {n: {"url": s.url} for n, s in servers.items()}}))
         bridge = bridge_process("--config", config, "--metrics-port", metrics_port, *SHORT_TIMEOUTS)
         await bridge.start()
+    await eventually(lambda: bridge.logged("serving metrics"))
+    await asyncio.sleep(0.5)  # until it has dropped the connection that showed it to be up
     striking = asyncio.create_task(run.strike(list(servers.values()), calls))
     try:
         async with aiohttp.ClientSession(headers={"Connection": "close"}) as probe:
@@ -201,7 +203,9 @@ async def chaos(calls, callers, seed):
         for server in servers.values():
             await server.stop()
     run.counts["run twice"] = sum(count > 1 for count in run.runs.values())
-    run.counts["stopped by --call-timeout"] = bridge.output.count("within --call-timeout")
+    for line in bridge.logged("request"):
+        if "--call-timeout" in line.get("reason", ""):
+            run.counts[f"timed out on {line['upstream']}"] += 1
     run.counts["crashes"] = bridge.output.count(" crashed") + len(bridge.logged("library warning"))
     return {**run.counts, "baseline": baseline, "at the end": levels, "MB at each rest": memory}
 

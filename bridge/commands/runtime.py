@@ -11,6 +11,7 @@ from time import monotonic
 _COLLECT_SECONDS = 1
 _SHARE_FOR_FULL_COLLECTIONS = 0.005
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def raise_file_limit() -> None:
@@ -26,10 +27,9 @@ def tune_allocator() -> None:
     Left alone it does the opposite: it keeps buffers of up to 32 MB, in a heap that it fragments,
     and gives back and faults in again the pages for each result of a megabyte.
     """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+    if _GLIBC is not None:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 async def collect_garbage() -> None:
@@ -48,4 +48,6 @@ async def collect_garbage() -> None:
             gc.collect(1)
         else:
             gc.collect()
+            if _GLIBC is not None:
+                _GLIBC.malloc_trim(0)  # or the peak of a burst stays resident
             full_collection_at = started + (monotonic() - started) / _SHARE_FOR_FULL_COLLECTIONS
