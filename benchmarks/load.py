@@ -1,7 +1,6 @@
 """Load from another process, and what it costs the process under test."""
 
 import asyncio
-import json
 import re
 import statistics
 import tempfile
@@ -11,7 +10,6 @@ from time import perf_counter
 
 import psutil
 
-from tests.support.client import Client, accept
 from tests.support.processes import run
 
 CONNECTIONS = 32
@@ -27,36 +25,6 @@ class Cost:
     @classmethod
     def median(cls, costs):
         return cls(*map(statistics.median, zip(*map(astuple, costs), strict=True)))
-
-
-@dataclass
-class Work:
-    """A request, and a JSON value that its reply must hold."""
-
-    body: bytes
-    headers: dict
-    expected: object
-    retry: bytes = b""
-
-    @classmethod
-    def request(cls, method, params, expected, **options):
-        client = Client(None, None)
-        retry = {"requestState": "@STATE@", "inputResponses": {"@KEY@": accept("Ada")}}
-        body, headers = client.build(method, params, **options)
-        retry_body, _ = client.build(method, params | retry, **options)
-        return cls(body, headers, expected, retry_body)
-
-    @classmethod
-    def call(cls, tool, arguments, expected, **options):
-        params = {"name": tool, "arguments": arguments}
-        return cls.request("tools/call", params, expected, **options)
-
-    def files(self):
-        spellings = {
-            name: json.dumps(self.expected, separators=(",", ":"), ensure_ascii=escapes).encode()
-            for name, escapes in (("expected", False), ("escaped", True))
-        }
-        return {"body": self.body, "retry": self.retry, **spellings}
 
 
 def cpu_seconds(*processes):

@@ -8,26 +8,29 @@ import statistics
 from contextlib import AsyncExitStack
 from time import perf_counter
 
-from benchmarks import payloads
-from benchmarks.load import Work, cpu_seconds, megabytes, repeat
+from benchmarks.load import cpu_seconds, megabytes, repeat
 from benchmarks.rig import BRIDGE, UPSTREAM
+from benchmarks.works import (
+    SMALL,
+    Work,
+    progress_flood,
+    prose,
+    records_argument,
+    records_result,
+    text_argument,
+    tool_list,
+)
 from tests.support.client import TASKS, Client, accept, bearer
 from tests.support.processes import free_port
 
-MEGABYTE = 1_000_000
 CPU = "µs CPU"
 TRANSPORTS = {"Streamable HTTP": "/mcp", "HTTP+SSE": "/sse"}
-SMALL = Work.call("echo", {"text": "hello, world"}, "hello, world")
 SCENARIOS = {}
 
 
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
-
-
-def prose(size):
-    return Work.call("prose", {"size": size}, payloads.prose(size))
 
 
 def figures(costs, field="cpu_us"):
@@ -55,7 +58,7 @@ async def calls(rig):
         yield (
             f"1 MB result, {transport}",
             CPU,
-            figures(await rig.compare(contenders, prose(MEGABYTE))),
+            figures(await rig.compare(contenders, prose(1))),
         )
         yield f"Memory when idle, {transport}", "MB", idle
         yield f"Memory after both loads, {transport}", "MB", memory()
@@ -115,43 +118,45 @@ async def listeners(rig):
     yield f"Memory for each of {count:,} listeners", "KB", {BRIDGE: each}
 
 
-@scenario
-async def huge(rig):
-    for transport, path in TRANSPORTS.items():
-        bridge = await rig.bridge((await rig.upstream(path)).url)
-        await Client(rig.http, bridge.url).call("echo", {"text": ""})
-        before = megabytes(bridge)
-        for size in (2, 20):
-            cost = await alone(rig, bridge, prose(size * MEGABYTE), connections=1)
-            yield f"{size} MB result at one connection, {transport}", CPU, cost
-        peak = megabytes(bridge, "VmHWM") - before
-        yield f"Peak memory for the 20 MB, {transport}", "MB", {BRIDGE: peak}
+#: Each with its usual size.
+SHAPES = {
+    "{:,} MB of text as an argument": (text_argument, 1),
+    "{:,} records as an argument": (records_argument, 10_000),
+    "{:,} records as a result": (records_result, 10_000),
+    "List of {:,} tools": (tool_list, 2000),
+}
+
+
+async def upstream_for(rig, make, size, path="/mcp"):
+    return await rig.upstream(path, tools=size if make is tool_list else 0)
 
 
 @scenario
 async def shapes(rig):
-    text, records = payloads.prose(MEGABYTE), payloads.records(10_000)
-    progress = {"meta": {"progressToken": 1}}
-    works = {
-        "1 MB of text as an argument": Work.call("length", {"value": text}, f"length {len(text)}"),
-        "10,000 records as an argument": Work.call("length", {"value": records}, "length 10000"),
-        "10,000 records as a result": Work.call("records", {"size": 10_000}, records),
-    }
-    contenders = await rig.contenders(await rig.upstream())
-    for name, work in works.items():
-        yield name, CPU, figures(await rig.compare(contenders, work, connections=4))
-    flood = Work.call(
-        "progress", {"steps": 1000}, {"progressToken": 1, "progress": 999}, **progress
-    )
-    yield (
-        "1,000 progress notifications",
-        CPU,
-        await alone(rig, contenders[BRIDGE], flood, connections=4),
-    )
-    rig.close()
-    contenders = await rig.contenders(await rig.upstream(tools=2000))
-    listing = Work.request("tools/list", {}, "tool_1999")
-    yield "List of 2,000 tools", CPU, figures(await rig.compare(contenders, listing, connections=4))
+    for name, (make, size) in SHAPES.items():
+        contenders = await rig.contenders(await upstream_for(rig, make, size))
+        yield (
+            name.format(size),
+            CPU,
+            figures(await rig.compare(contenders, make(size), connections=4)),
+        )
+        rig.close()
+
+
+@scenario
+async def tenfold(rig):
+    """On a fresh bridge and one connection, so that the peak of memory is one message's."""
+    cases = [(f"{{:,}} MB result, {name}", path, prose, 2) for name, path in TRANSPORTS.items()]
+    cases += [(name, "/mcp", *shape) for name, shape in SHAPES.items()]
+    cases += [("{:,} progress notifications", "/mcp", progress_flood, 1000)]
+    for name, path, make, usual in cases:
+        for size in (usual, 10 * usual):
+            bridge = await rig.bridge((await upstream_for(rig, make, size, path)).url)
+            before = megabytes(bridge)
+            work = f"{name.format(size)}, one at a time"
+            yield work, CPU, await alone(rig, bridge, make(size), connections=1)
+            yield work, "MB more at the peak", {BRIDGE: megabytes(bridge, "VmHWM") - before}
+            rig.close()
 
 
 @scenario
@@ -167,7 +172,7 @@ async def other_upstreams(rig):
     stdio = await rig.bridge("--", *UPSTREAM, "stdio", 0)
     modern = await rig.bridge((await rig.upstream(kind="modern")).url)
     legacy = await rig.bridge((await rig.upstream()).url, "--legacy-clients")
-    for name, work in {"Small call": SMALL, "1 MB result": prose(MEGABYTE)}.items():
+    for name, work in {"Small call": SMALL, "1 MB result": prose(1)}.items():
         yield f"{name}, stdio", CPU, await alone(rig, stdio, work)
         yield f"{name}, modern upstream", CPU, await alone(rig, modern, work)
         yield f"{name}, legacy client", CPU, await alone(rig, legacy, from_legacy_client(work))

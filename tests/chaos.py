@@ -29,7 +29,8 @@ LEVELS = ("calls", "sessions", "parked_calls", "listeners", "tasks", "event_loop
 SHORT_TIMEOUTS = ["--idle-timeout", 3, "--parked-timeout", 3, "--task-ttl", 3, "--task-after", 0.1]
 # A server loses the question that it sends while its standing stream is broken.
 SHORT_TIMEOUTS += ["--call-timeout", 20]
-MEMORY_TOLERANCE = 1.2
+REPLAYS_EXPIRE_SECONDS = 70
+BLOCKS_TOLERANCE = 1.15  # for lazy imports and bounded caches
 
 
 class Run:
@@ -167,11 +168,12 @@ async def at_rest(http, bridge, metrics_port, expected=None):
         if expected in (None, levels):
             break
         await asyncio.sleep(0.5)
-    return levels, round(process.memory_info().rss / 1e6)
+    resident = round(process.memory_info().rss / 1e6)
+    return levels, {"blocks": int(sums["mcp_bridge_allocated_blocks"]), "resident MB": resident}
 
 
-async def chaos(calls, callers, seed):
-    """Two halves, each followed by a rest. The first shows the memory that such a load needs."""
+async def chaos(calls, callers, seed, *, outwait_replays):
+    """Two halves, each followed by a rest, at which memory is noted."""
     run, metrics_port = Run(seed), free_port()
     servers = {name: await run.server(name).start() for name in ("sse", "http")}
     servers["unaddressed"] = await run.server("http").start()
@@ -186,8 +188,8 @@ async def chaos(calls, callers, seed):
     striking = asyncio.create_task(run.strike(list(servers.values()), calls))
     try:
         async with aiohttp.ClientSession(headers={"Connection": "close"}) as probe:
-            baseline, _ = await at_rest(probe, bridge, metrics_port)
-            urls, memory = [f"{bridge.origin}/{name}/mcp" for name in servers], []
+            baseline, idle = await at_rest(probe, bridge, metrics_port)
+            urls, memory = [f"{bridge.origin}/{name}/mcp" for name in servers], [idle]
             for half in "ab":
                 async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
                     clients = {
@@ -195,8 +197,9 @@ async def chaos(calls, callers, seed):
                         for n in range(callers)
                     }
                     await run.load(clients, calls // 2, half)
-                levels, megabytes = await at_rest(probe, bridge, metrics_port, baseline)
-                memory.append(megabytes)
+                await asyncio.sleep(REPLAYS_EXPIRE_SECONDS if outwait_replays else 0)
+                levels, used = await at_rest(probe, bridge, metrics_port, baseline)
+                memory.append(used)
     finally:
         striking.cancel()
         bridge.kill()
@@ -207,15 +210,13 @@ async def chaos(calls, callers, seed):
         if "--call-timeout" in line.get("reason", ""):
             run.counts[f"timed out on {line['upstream']}"] += 1
     run.counts["crashes"] = bridge.output.count(" crashed") + len(bridge.logged("library warning"))
-    return {**run.counts, "baseline": baseline, "at the end": levels, "MB at each rest": memory}
+    return {**run.counts, "baseline": baseline, "at the end": levels, "memory": memory}
 
 
 def check(report):
     faults = ("run twice", "misdelivered", "hanging", "ran although reported unrun", "crashes")
     assert {name: report[name] for name in faults if report.get(name)} == {}
     assert report["at the end"] == report["baseline"]
-    first, second = report["MB at each rest"]
-    assert second <= first * MEMORY_TOLERANCE
     assert report["completed"] > report["failed"] > 0
 
 
@@ -224,9 +225,10 @@ def check(report):
 @click.option("--callers", default=200)
 @click.option("--seed", default=1)
 def main(calls, callers, seed):
-    report = uvloop.run(chaos(calls, callers, seed))
+    report = uvloop.run(chaos(calls, callers, seed, outwait_replays=True))
     print(json.dumps(report, indent=2))
     check(report)
+    assert report["memory"][-1]["blocks"] < report["memory"][0]["blocks"] * BLOCKS_TOLERANCE
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Prometheus metrics. Every label's values come from the configuration or from a fixed set."""
 
 import asyncio
+import sys
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -75,5 +76,6 @@ class Levels(Collector):
             for name, levels in self._upstreams.items():
                 gauge.add_metric([name], levels[level])
             yield gauge
-        tasks = len(asyncio.all_tasks())
+        tasks, blocks = len(asyncio.all_tasks()), sys.getallocatedblocks()
+        yield GaugeMetricFamily("mcp_bridge_allocated_blocks", "Blocks of memory in use.", blocks)
         yield GaugeMetricFamily("mcp_bridge_event_loop_tasks", "Tasks of the event loop.", tasks)
