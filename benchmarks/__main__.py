@@ -12,8 +12,8 @@ from benchmarks.scenarios import SCENARIOS
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
-@click.option("--seconds", default=3, help="The length of one measurement.")
-@click.option("--rounds", default=3, help="How many measurements each median is of.")
+@click.option("--seconds", default=2, help="The length of one measurement.")
+@click.option("--rounds", default=5, help="How many measurements each median is of.")
 @click.option("--peers/--no-peers", default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Write an SVG chart here.")
 def main(names, seconds, rounds, peers, chart):

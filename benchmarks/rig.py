@@ -8,6 +8,7 @@ from benchmarks.load import Cost, wrk
 from tests.support.processes import ROOT, Process, bridge_process, free_port
 
 BRIDGE = "bridge"
+_WARM_UP_ROUNDS = 2  # Node's compiler needs them
 _PEERS = Path(__file__).with_name("peers")
 _PEER_COMMANDS = {
     "mcp-proxy": ["node", _PEERS / "mcp_proxy.mjs"],
@@ -44,12 +45,12 @@ class Rig(ExitStack):
         return {name: await self.contender(name, upstream) for name in (BRIDGE, *self.peers)}
 
     async def in_turns(self, measures):
-        """Medians, after a round to warm up. Taking turns spreads the machine's noise evenly."""
+        """Medians, after rounds to warm up. Taking turns spreads the machine's noise evenly."""
         costs = {name: [] for name in measures}
-        for _ in range(1 + self.rounds):
+        for _ in range(_WARM_UP_ROUNDS + self.rounds):
             for name, measure in measures.items():
                 costs[name].append(await measure())
-        return {name: Cost.median(each[1:]) for name, each in costs.items()}
+        return {name: Cost.median(each[_WARM_UP_ROUNDS:]) for name, each in costs.items()}
 
     def load(self, process, work, **options):
         return lambda: wrk(process, work, self.seconds, **options)

@@ -61,7 +61,9 @@ def _say(text: object) -> None:
 
 def show_notification(method: str, params: dict[str, Any]) -> None:
     if method == "notifications/progress":
-        amount = "/".join(str(params[key]) for key in ("progress", "total") if params.get(key))
+        amount = "/".join(
+            str(params[key]).removesuffix(".0") for key in ("progress", "total") if params.get(key)
+        )
         _say(f"[{amount or 0}] {params.get('message') or ''}".rstrip())
     elif method == "notifications/message":
         _say(f"[{params.get('level')}] {params.get('data')}")
