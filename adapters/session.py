@@ -50,7 +50,7 @@ CANCEL_GRACE_SECONDS = 5.0
 _CANCEL_HOLD_SECONDS = 60
 _CRASH_SECONDS = 0.1  # a session that a cancellation kills is dead by then
 _CHECK_SECONDS = 2
-_SEND_GRACE_SECONDS = 1
+_SEND_GRACE_SECONDS = 0.5
 _LAST_SENDS_SECONDS = 0.3
 _MAX_PENDING_SENDS = 4096
 _ID_OF_UNREADABLE_ANSWER = re.compile(
@@ -94,6 +94,7 @@ class LegacySession:
         self._calls_may_be_running = False
         self._check: asyncio.Task[None] | None = None
         self._keep_alive: asyncio.Task[None] | None = None
+        self._straggler_check: asyncio.TimerHandle | None = None
         self._heard_at = monotonic()
         self._established = False
 
@@ -328,8 +329,18 @@ class LegacySession:
     ) -> None:
         if not exchange.reply.done():
             exchange.reply.set_result(reply)
-            if exchange.sending and exchange is not carrier:
-                # Its POST may yet prove that it did not run, or may never be answered.
+            if exchange.sending and exchange is not carrier and self._straggler_check is None:
+                loop = asyncio.get_running_loop()
+                self._straggler_check = loop.call_later(_SEND_GRACE_SECONDS, self._hurry_stragglers)
+
+    def _hurry_stragglers(self) -> None:
+        """A settled request's POST may yet prove that it did not run, or may never be answered.
+
+        Answers often overtake their 202, so one timer serves them all.
+        """
+        self._straggler_check = None
+        for exchange in self._exchanges.values():
+            if exchange.sending and exchange.reply.done():
                 _shorten(exchange, _SEND_GRACE_SECONDS)
 
     def missed_messages(self) -> None:

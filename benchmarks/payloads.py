@@ -31,8 +31,9 @@ def records(count):
 
 @cache
 def tools(count):
+    """About 500 bytes for each. Past 1 MiB in all, fastmcp passes on an empty list."""
     field = {"type": "string", "description": prose(100)}
-    schema = {"type": "object", "properties": dict.fromkeys("abc", field), "required": ["a"]}
+    schema = {"type": "object", "properties": dict.fromkeys("ab", field), "required": ["a"]}
     return [
         {"name": f"tool_{n}", "description": prose(160), "inputSchema": schema}
         for n in range(count)

@@ -128,6 +128,19 @@ async def test_a_reply_that_ends_early_is_resumed(streamable, run_bridge):
     assert len(streamable.seen("tools/call")) == 1
 
 
+async def test_an_answer_counts_though_its_post_is_never_answered(server, client):
+    await client.call("echo")
+
+    async def answer_aside(request, message):
+        server.session.send({"id": message["id"], "result": text("aside")})
+        await asyncio.Future()
+
+    server.intercept = answer_aside
+    for _ in range(2):
+        results = await asyncio.gather(*(client.call("echo") for _ in range(3)))
+        assert [each.text for each in results] == ["aside"] * 3
+
+
 async def test_silence_ends_at_the_call_timeout(server, run_bridge):
     running = await run_bridge(server.url, call_timeout=0.3)
     assert "--call-timeout" in (await running.client.call("sleep")).error["message"]

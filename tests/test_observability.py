@@ -5,6 +5,7 @@ import signal
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
+from pytest import approx
 
 from tests.support.client import Client, eventually
 from tests.support.processes import ROOT, bridge_process, free_port
@@ -58,6 +59,12 @@ async def test_logs_metrics_and_the_dashboard_agree(streamable, launch, http):
     assert [total(name) for name in ("sessions", "parked_calls", "reconnects_total")] == [1, 1, 1]
     assert total("refusals_total", reason="max-nesting") == 1
     assert "attacker" not in exposition
+    calls = [each for each in bridge.logged("request") if each["method"] == "tools/call"]
+    logged_seconds = sum(each["duration_ms"] for each in calls) / 1000
+    duration = "request_duration_seconds"
+    assert total(f"{duration}_sum", method="tools/call") == approx(logged_seconds, abs=1e-4)
+    assert total(f"{duration}_count", method="tools/call") == 2
+    assert total(f"{duration}_bucket", method="tools/call", le="600.0") == 2
 
     dashboard = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
