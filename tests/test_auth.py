@@ -1,6 +1,5 @@
 """Credentials: the caller's, the operator's and the bridge's own."""
 
-import json
 import os
 import signal
 import ssl
@@ -10,7 +9,7 @@ import jwt
 import pytest
 import trustme
 from aiohttp import web
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from bridge.frontend import jwts
 from tests.support.client import TASKS, Client, accept, bearer, eventually
@@ -94,6 +93,7 @@ class Issuer:
     def __init__(self, server):
         self.url = f"http://127.0.0.1:{server.port}/realm"
         self.options = {"jwt_issuer": self.url, "jwt_audience": "mcp"}
+        self.other_keys = []
         self.rotate()
         server.intercept = self.serve
 
@@ -103,8 +103,8 @@ class Issuer:
     async def serve(self, request, message):
         if request.path == "/realm/.well-known/openid-configuration":
             return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/keys"})
-        public = json.loads(jwt.algorithms.ECAlgorithm.to_jwk(self.key.public_key()))
-        return web.json_response({"keys": [public | {"kid": self.key_id}]})
+        public = jwt.algorithms.ECAlgorithm.to_jwk(self.key.public_key(), as_dict=True)
+        return web.json_response({"keys": [*self.other_keys, public | {"kid": self.key_id}]})
 
     def token(self, key=None, algorithm="ES256", **changes):
         claims = {
@@ -115,7 +115,7 @@ class Issuer:
             "exp": time.time() + 60,
         }
         claims = {name: value for name, value in (claims | changes).items() if value is not None}
-        key = None if algorithm == "none" else key or self.key
+        key = None if algorithm == "none" else jwt.Key.load(key or self.key, algorithm)
         return jwt.encode(claims, key, algorithm, {"kid": self.key_id})
 
 
@@ -167,6 +167,17 @@ async def test_unverified_claims_identify_nobody(issuer, streamable, run_bridge,
     monkeypatch.setattr(jwts, "REFETCH_PAUSE_SECONDS", 0)
     issuer.rotate()
     assert (await running.client.call("echo", headers=bearer(issuer.token()))).status == 200
+
+
+async def test_a_key_verifies_only_the_algorithm_that_it_declares(issuer, streamable, run_bridge):
+    bound, unbound = (rsa.generate_private_key(65537, 2048) for _ in range(2))
+    for key, declared in ((bound, {"alg": "RS256"}), (unbound, {})):
+        public = jwt.algorithms.RSAAlgorithm.to_jwk(key.public_key(), as_dict=True)
+        issuer.other_keys.append(public | declared | {"kid": issuer.key_id})
+    client = (await run_bridge(streamable.url, **issuer.options)).client
+    signers = [(bound, "RS256"), (unbound, "PS256"), (issuer.key, "ES256"), (bound, "PS256")]
+    replies = [await client.call("echo", headers=bearer(issuer.token(*each))) for each in signers]
+    assert [reply.status for reply in replies] == [200, 200, 200, 401]
 
 
 async def test_tls_with_a_private_ca_and_a_client_certificate(scripted, run_bridge, tmp_path):

@@ -72,15 +72,15 @@ class JwtVerifier:
             try:
                 return jwt.decode(
                     token,
-                    key.key,
+                    key,
                     algorithms=_ALGORITHMS,
                     issuer=self._issuer,
                     audience=self._audience,
                     leeway=_CLOCK_SKEW_SECONDS,
                     options={"require": ["exp", "iss", "aud", "sub"]},
                 )
-            except (jwt.InvalidSignatureError, jwt.InvalidKeyError, TypeError):
-                failure = jwt.InvalidSignatureError()  # TypeError: a key of another algorithm
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError) as error:
+                failure = error  # without a key id, the token may be another key's
         raise failure
 
     async def _keys_for(self, key_id: str | None) -> list[jwt.PyJWK]:
