@@ -147,6 +147,7 @@ async def shapes(rig):
 async def tenfold(rig):
     """On a fresh bridge and one connection, so that the peak of memory is one message's."""
     cases = [(f"{{:,}} MB result, {name}", path, prose, 2) for name, path in TRANSPORTS.items()]
+    cases += [("{:,} MB result, Streamable HTTP", "/mcp", prose, 5)]  # both sizes in fresh pages
     cases += [(name, "/mcp", *shape) for name, shape in SHAPES.items()]
     cases += [("{:,} progress notifications", "/mcp", progress_flood, 1000)]
     for name, path, make, usual in cases:

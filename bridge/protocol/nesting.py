@@ -9,6 +9,7 @@ BLOCK_BYTES = 64 << 10
 _DOWN = 1
 _AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, +1 and -1
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_QUOTE_UNLESS_PLAINLY_ESCAPED = re.compile(rb'"(?<![^\\]\\")')
 _MISLEADING_ESCAPES = re.compile(rb'\\[\\"]')
 
 
@@ -29,12 +30,12 @@ def nests_deeper_than(data: bytes, limit: int) -> bool:
 def _steps_outside_strings(data: bytes) -> Iterator[bytes]:
     start = in_string = 0
     while block := data[start : start + BLOCK_BYTES]:
-        start += BLOCK_BYTES
+        ends_in_escape = (len(block) - len(block.rstrip(b"\\"))) % 2
+        start += BLOCK_BYTES + ends_in_escape
+        if in_string and not _QUOTE_UNLESS_PLAINLY_ESCAPED.search(block):
+            continue
         if b"\\" in block:
             block = _MISLEADING_ESCAPES.sub(b"", block)
-            start += block.endswith(b"\\")  # what it escapes lies in the next block
-        if in_string and b'"' not in block:
-            continue
         pieces = block.translate(_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
         yield b"".join(pieces[in_string::2])
         in_string = (in_string + len(pieces) - 1) % 2
