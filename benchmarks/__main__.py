@@ -14,7 +14,7 @@ from benchmarks.scenarios import SCENARIOS
 @click.argument("names", nargs=-1, type=click.Choice(list(SCENARIOS)))
 @click.option("--seconds", default=2, help="The length of one measurement.")
 @click.option("--rounds", default=5, help="How many measurements each median is of.")
-@click.option("--peers/--no-peers", default=True)
+@click.option("--peers/--no-peers", default=True, help="Measure the peers too.")
 @click.option("--chart", type=click.Path(path_type=Path), help="Write an SVG chart here.")
 def main(names, seconds, rounds, peers, chart):
     """Run these scenarios, or all of them, and print a Markdown table."""
