@@ -85,7 +85,7 @@ async def test_a_restart_under_a_parked_call_is_reported_to_the_retry(server, cl
         {"text": '{"jsonrpc":"2.0","id":3,"result":7}'},
         {"text": '{"jsonrpc":"2.0","id":3}'},
         {"text": '{"jsonrpc":"2.0","id":99,"result":{}}'},
-        {"text": '{"jsonrpc":"2.0","id":3,"result":{"a":' + "[" * 100_000 + "]" * 100_000 + "}}"},
+        {"text": '{"jsonrpc":"2.0","id":3,"result":{"a":' + "[" * 10**6 + "]" * 10**6 + "}}"},
         {"body": b"data: {broken\n\n", "headers": EVENT_STREAM},
     ],
     ids=lambda response: str(response)[:50],
