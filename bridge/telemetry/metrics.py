@@ -2,25 +2,36 @@
 
 import asyncio
 import sys
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, disable_created_metrics
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
 )
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import INF, floatToGoString
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
+_REQUESTS = Counter(
+    "mcp_bridge_requests",
+    "Requests from clients, by the client's era and by outcome.",
+    ["upstream", "era", "method", "outcome"],
+    registry=REGISTRY,
+)
+_DURATION = Histogram(
+    "mcp_bridge_request_duration_seconds",
+    "Time from a request's arrival to its answer.",
+    ["upstream", "method"],
+    buckets=(0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600),
+    registry=REGISTRY,
+)
 REFUSALS = Counter(
     "mcp_bridge_refusals",
     "Requests and questions that the bridge refused, by limit or reason.",
@@ -39,7 +50,6 @@ RECONNECTS = Counter(
     ["upstream"],
     registry=REGISTRY,
 )
-_BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0, INF)
 _LEVELS = {
     "calls": "Calls in flight upstream.",
     "sessions": "Open upstream sessions.",
@@ -50,40 +60,15 @@ _LEVELS = {
 }
 
 
-class _Requests(Collector):
-    """Plain numbers, since the library's own metrics take three locks for each request."""
-
-    def __init__(self) -> None:
-        self._outcomes: dict[tuple[str, ...], int] = defaultdict(int)
-        self._seconds: dict[tuple[str, ...], float] = defaultdict(float)
-        self._buckets: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(_BOUNDS))
-
-    def count(self, upstream: str, era: str, method: str, outcome: str, seconds: float) -> None:
-        self._outcomes[upstream, era, method, outcome] += 1
-        self._seconds[upstream, method] += seconds
-        self._buckets[upstream, method][bisect_left(_BOUNDS, seconds)] += 1
-
-    def collect(self) -> Iterable[Metric]:
-        requests = CounterMetricFamily(
-            "mcp_bridge_requests",
-            "Requests from clients, by the client's era and by outcome.",
-            labels=["upstream", "era", "method", "outcome"],
-        )
-        for labels, count in self._outcomes.items():
-            requests.add_metric(labels, count)
-        duration = HistogramMetricFamily(
-            "mcp_bridge_request_duration_seconds",
-            "Time from a request's arrival to its answer.",
-            labels=["upstream", "method"],
-        )
-        for labels, counts in self._buckets.items():
-            buckets = zip(map(floatToGoString, _BOUNDS), accumulate(counts), strict=True)
-            duration.add_metric(labels, list(buckets), self._seconds[labels])
-        return requests, duration
+@cache
+def _series(upstream: str, era: str, method: str, outcome: str) -> tuple[Counter, Histogram]:
+    return _REQUESTS.labels(upstream, era, method, outcome), _DURATION.labels(upstream, method)
 
 
-REQUESTS = _Requests()
-REGISTRY.register(REQUESTS)
+def count_request(upstream: str, era: str, method: str, outcome: str, seconds: float) -> None:
+    requests, duration = _series(upstream, era, method, outcome)
+    requests.inc()
+    duration.observe(seconds)
 
 
 class Levels(Collector):

@@ -39,7 +39,7 @@ class Record:
     def finish(self) -> None:
         seconds = monotonic() - self._started
         label = self.method if self.method in _METHOD_LABELS else "other"
-        metrics.REQUESTS.count(self._upstream, self.era, label, self.outcome, seconds)
+        metrics.count_request(self._upstream, self.era, label, self.outcome, seconds)
         log.info(
             "request",
             upstream=self._upstream,
